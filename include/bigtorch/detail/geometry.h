@@ -1,0 +1,63 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <cstdint>
+#include <optional>
+
+#include "bigtorch/dtype.h"
+
+namespace bigtorch::detail {
+
+using Shape = c10::SmallVector<std::int64_t, 4>;
+
+[[nodiscard]] inline std::int64_t byte_size(at::IntArrayRef sizes, at::ScalarType dtype) {
+  return c10::multiply_integers(sizes) * dtype_byte_size(dtype);
+}
+
+[[nodiscard]] inline Shape dense_strides(at::IntArrayRef sizes) {
+  Shape strides(sizes.size(), 1);
+  for (auto dim = sizes.size(); dim > 1; --dim) {
+    strides[dim - 2] = strides[dim - 1] * std::max<std::int64_t>(sizes[dim - 1], 1);
+  }
+  return strides;
+}
+
+[[nodiscard]] inline bool is_dense(at::IntArrayRef sizes, at::IntArrayRef strides) {
+  const Shape dense = dense_strides(sizes);
+  for (std::size_t dim = 0; dim < sizes.size(); ++dim) {
+    if (sizes[dim] > 1 && strides[dim] != dense[dim]) return false;
+  }
+  return true;
+}
+
+/// Elements from the first that a view touches to the last.
+[[nodiscard]] inline std::int64_t extent(at::IntArrayRef sizes, at::IntArrayRef strides) {
+  std::int64_t result = 1;
+  for (std::size_t dim = 0; dim < sizes.size(); ++dim) {
+    if (sizes[dim] == 0) return 0;
+    result += (sizes[dim] - 1) * strides[dim];
+  }
+  return result;
+}
+
+/// Elements that a layout spans, or nothing if it is malformed or past 2^47.
+[[nodiscard]] inline std::optional<std::int64_t> checked_extent(at::IntArrayRef sizes,
+                                                                at::IntArrayRef strides) {
+  if (sizes.size() != strides.size()) return std::nullopt;
+  double count = 1;
+  double span = 1;
+  for (std::size_t d = 0; d < sizes.size(); ++d) {
+    if (sizes[d] < 0 || strides[d] < 0) return std::nullopt;
+    count *= std::max(static_cast<double>(sizes[d]), 1.0);
+    span += static_cast<double>(sizes[d]) * static_cast<double>(strides[d]);
+  }
+  return count <= 0x1p47 && span <= 0x1p49 ? std::optional(extent(sizes, strides)) : std::nullopt;
+}
+
+[[nodiscard]] inline bool same_view(const at::Tensor& a, const at::Tensor& b) {
+  return a.scalar_type() == b.scalar_type() && a.storage_offset() == b.storage_offset() &&
+         a.sizes() == b.sizes() && a.strides() == b.strides();
+}
+
+}  // namespace bigtorch::detail

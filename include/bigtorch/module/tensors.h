@@ -1,0 +1,107 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "bigtorch/module/cast.h"
+#include "bigtorch/module/empty.h"
+#include "bigtorch/module/tree.h"
+#include "bigtorch/ordered_map.h"
+#include "bigtorch/placement.h"
+
+namespace bigtorch {
+
+using StateDict = OrderedMap<std::string, at::Tensor>;
+
+namespace detail {
+
+/// Gives a tensor and all that are tied to it a new value.
+inline void swap_group(const ModuleTree& tree, int index, const at::Tensor& value) {
+  for (const int member : tree.group(index)) swap_in(tree[member].tensor, value);
+}
+
+}  // namespace detail
+
+struct NamedTensorsOptions {
+  bool include_buffers = true;
+  /// Also the tensors of submodules.
+  bool recurse = false;
+};
+
+/// Parameters, then buffers. A tied tensor comes once, under its first name.
+[[nodiscard]] inline StateDict named_module_tensors(ModuleRef module,
+                                                    const NamedTensorsOptions& options = {}) {
+  const ModuleTree tree(module);
+  StateDict result;
+  const auto collect = [&](ModuleTree::Kind kind) {
+    for (int parent = 0; parent < (options.recurse ? tree.size() : 1); ++parent) {
+      for (const int i : tree.members(parent)) {
+        if (tree[i].kind == kind && tree[i].owner == i) result.set(tree[i].name, tree[i].tensor);
+      }
+    }
+  };
+  collect(ModuleTree::Kind::kParameter);
+  if (options.include_buffers) collect(ModuleTree::Kind::kBuffer);
+  return result;
+}
+
+/// Every parameter and buffer, under each of its names. Offloaded weights stay offloaded.
+[[nodiscard]] inline StateDict state_dict(ModuleRef model) {
+  const ModuleTree tree(model);
+  StateDict result;
+  for (const auto& node : tree.nodes()) {
+    if (!node.is_module()) result.set(node.name, node.tensor.detach());
+  }
+  return result;
+}
+
+/// Whether the tensor's data is fetched or converted each time that an op uses it.
+[[nodiscard]] inline bool is_offloaded(const at::Tensor& tensor) {
+  return detail::backing_as<detail::Hollow>(tensor) != nullptr && !tensor.is_meta();
+}
+
+struct SetTensorOptions {
+  /// The new data, which is copied. Needed to leave the meta device.
+  at::Tensor value{};
+  /// For floating-point tensors. Default: the dtype that the module's tensor has.
+  std::optional<at::ScalarType> dtype{};
+};
+
+/// Moves one parameter or buffer, in place: members and ties follow.
+inline void set_module_tensor_to_device(ModuleRef module, const std::string& tensor_name,
+                                        Placement device, const SetTensorOptions& options = {}) {
+  const ModuleTree tree(module);
+  const int index = tree.find_tensor(tensor_name);
+  const at::Tensor& old = tree[index].tensor;
+  const at::Tensor value = (options.value.defined() ? options.value : old).detach();
+  if (value.sizes() != old.sizes()) {
+    detail::fail("'", tensor_name, "' has shape ", old.sizes(), ", but the value has shape ",
+                 value.sizes());
+  }
+  const at::ScalarType dtype =
+      options.dtype && value.is_floating_point() ? *options.dtype : old.scalar_type();
+  if (device.is_meta()) {
+    return detail::swap_group(tree, index, detail::empty_tensor(old.sizes(), dtype, tensor_name));
+  }
+  if (value.is_meta()) {
+    detail::fail("'", tensor_name, "' is on the meta device: give a value to put it on ", device);
+  }
+  detail::check_cast(value, dtype, tensor_name);
+  const bool copy = options.value.defined() || is_offloaded(value);
+  detail::swap_group(tree, index, value.to(device.device(), dtype, /*non_blocking=*/false, copy));
+}
+
+/// Python's `model.half()`: casts the floating-point tensors only, and keeps ties.
+inline void cast_floating(ModuleRef model, at::ScalarType dtype) {
+  if (!c10::isFloatingType(dtype)) detail::fail(dtype_name(dtype), " is not a floating dtype");
+  const ModuleTree tree(model);
+  std::vector<int> floating = tree.owners();
+  std::erase_if(floating, [&](int i) { return !tree[i].tensor.is_floating_point(); });
+  for (const int i : floating) {
+    if (!is_offloaded(tree[i].tensor)) detail::check_cast(tree[i].tensor, dtype, tree[i].name);
+  }
+  for (const int i : floating) detail::swap_group(tree, i, tree[i].tensor.detach().to(dtype));
+}
+
+}  // namespace bigtorch

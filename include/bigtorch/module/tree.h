@@ -1,0 +1,196 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <concepts>
+#include <string>
+#include <unordered_map>
+#include <vector>
+
+#include "bigtorch/detail/geometry.h"
+#include "bigtorch/detail/names.h"
+#include "bigtorch/error.h"
+
+namespace torch::nn {
+class Module;
+}
+namespace torch::jit {
+struct Module;
+}
+
+namespace bigtorch {
+
+/// What the functions here take as a model: a torch::nn::Module, a holder of or pointer to one, or
+/// a torch::jit::Module. It does not own the model.
+class ModuleRef {
+ public:
+  // LibTorch's modules share their tensors through const, so const promises nothing here either.
+  ModuleRef(const torch::nn::Module& module) : eager_(const_cast<torch::nn::Module*>(&module)) {}
+  ModuleRef(const torch::jit::Module& module) : script_(&module) {}
+  template <class Pointer>
+  ModuleRef(const Pointer& pointer) requires requires {
+    { *pointer } -> std::convertible_to<const torch::nn::Module&>;
+  } : ModuleRef(static_cast<const torch::nn::Module&>(*pointer)) {
+  }
+
+  /// Exactly one of these is not null.
+  [[nodiscard]] torch::nn::Module* eager() const { return eager_; }
+  [[nodiscard]] const torch::jit::Module* script() const { return script_; }
+
+ private:
+  torch::nn::Module* eager_ = nullptr;
+  const torch::jit::Module* script_ = nullptr;
+};
+
+/// A model's modules and tensors as plain data, in preorder: a module, its parameters, its
+/// children, its buffers. Node 0 is the root.
+class ModuleTree {
+ public:
+  enum class Kind : std::uint8_t { kModule, kParameter, kBuffer };
+
+  struct Node {
+    std::string name{};
+    Kind kind = Kind::kModule;
+    int parent = -1;
+    /// One past the last node under this one.
+    int end = 0;
+    /// A module's class, without namespace, template arguments or "Impl".
+    std::string class_name{};
+    torch::nn::Module* module = nullptr;
+    /// Undefined in a tree that was built from a checkpoint's names.
+    at::Tensor tensor{};
+    detail::Shape sizes{};
+    at::ScalarType dtype = at::kFloat;
+    /// Of a group of tied tensors: the first, and the one after this (or -1).
+    int owner = -1;
+    int next_tied = -1;
+
+    [[nodiscard]] bool is_module() const { return kind == Kind::kModule; }
+    [[nodiscard]] bool is_parameter() const { return kind == Kind::kParameter; }
+    [[nodiscard]] bool is_buffer() const { return kind == Kind::kBuffer; }
+    [[nodiscard]] std::int64_t bytes() const { return detail::byte_size(sizes, dtype); }
+  };
+
+  static constexpr int kMaxDepth = 256;
+
+  ModuleTree() = default;
+
+  /// Also registers a plain `b->weight = a->weight` between stock modules as the tie it means.
+  explicit ModuleTree(ModuleRef model);
+
+  /// Appends a node, in preorder, under its own name. Returns its index.
+  int add(Node node) {
+    const int index = size();
+    if (node.parent >= 0) node.name = detail::child_name(nodes_[node.parent].name, node.name);
+    node.end = index + 1;
+    node.class_name = bare_class_name(node.class_name);
+    if (node.tensor.defined()) {
+      node.sizes.assign(node.tensor.sizes().begin(), node.tensor.sizes().end());
+      node.dtype = node.tensor.scalar_type();
+    }
+    if (!node.is_module()) node.owner = index;
+    int depth = 0;
+    for (int up = node.parent; up >= 0; up = nodes_[up].parent, ++depth) nodes_[up].end = index + 1;
+    if (depth > kMaxDepth) detail::fail("the model nests more than ", kMaxDepth, " levels deep");
+    nodes_.push_back(std::move(node));
+    if (nodes_.back().tensor.defined()) link_tie(index);
+    return index;
+  }
+
+  [[nodiscard]] int size() const { return static_cast<int>(nodes_.size()); }
+  [[nodiscard]] const Node& operator[](int index) const { return nodes_[index]; }
+  [[nodiscard]] const std::vector<Node>& nodes() const { return nodes_; }
+
+  /// The first tensor of each tie group: every distinct tensor once.
+  [[nodiscard]] std::vector<int> owners() const {
+    std::vector<int> result;
+    for (int i = 0; i < size(); ++i) {
+      if (nodes_[i].owner == i) result.push_back(i);
+    }
+    return result;
+  }
+
+  /// Every node that shares this tensor, itself included.
+  [[nodiscard]] c10::SmallVector<int, 2> group(int index) const {
+    c10::SmallVector<int, 2> result;
+    for (int i = nodes_[index].owner; i >= 0; i = nodes_[i].next_tied) result.push_back(i);
+    return result;
+  }
+
+  /// The nodes directly under a module, of every kind.
+  [[nodiscard]] c10::SmallVector<int, 8> members(int index) const {
+    c10::SmallVector<int, 8> result;
+    for (int i = index + 1; i < nodes_[index].end; i = nodes_[i].end) result.push_back(i);
+    return result;
+  }
+
+  [[nodiscard]] bool contains(int outer, int inner) const {
+    return outer <= inner && inner < nodes_[outer].end;
+  }
+
+  /// Plans for the tensor, and its ties, as if it had this dtype.
+  void assume_dtype(int index, at::ScalarType dtype) {
+    for (const int i : group(index)) nodes_[i].dtype = dtype;
+  }
+
+  /// Throws, with the nearest name, if there is no such node.
+  [[nodiscard]] int find(const std::string& name) const {
+    for (int i = 0; i < size(); ++i) {
+      if (nodes_[i].name == name) return i;
+    }
+    detail::fail("the model has nothing named '", name, "'; the nearest name is '",
+                 nearest_name(name), "'");
+  }
+
+  [[nodiscard]] int find_tensor(const std::string& name) const {
+    const int index = find(name);
+    if (nodes_[index].is_module()) detail::fail("'", name, "' is a module, not a tensor");
+    return index;
+  }
+
+  [[nodiscard]] std::string nearest_name(const std::string& name) const {
+    std::pair<std::size_t, int> best{SIZE_MAX, 0};
+    for (int i = 1; i < size(); ++i) {
+      best = std::min(best, {detail::edit_distance(name.substr(0, 256), nodes_[i].name), i});
+    }
+    return nodes_[best.second].name;
+  }
+
+  [[nodiscard]] bool has_class(int index, const std::vector<std::string>& classes) const {
+    return nodes_[index].is_module() &&
+           std::any_of(classes.begin(), classes.end(), [&](const std::string& name) {
+             return bare_class_name(name) == nodes_[index].class_name;
+           });
+  }
+
+ private:
+  static std::string bare_class_name(std::string_view name) {
+    name = name.substr(0, name.find('<'));
+    name = name.substr(name.find_last_of(":.") + 1);
+    if (name.size() > 4 && name.ends_with("Impl")) name.remove_suffix(4);
+    return std::string(name);
+  }
+
+  /// A tie is the same storage seen the same way. Views of one flat buffer are not ties.
+  void link_tie(int index) {
+    const at::Tensor& tensor = nodes_[index].tensor;
+    if (!tensor.has_storage()) {
+      detail::fail("'", nodes_[index].name, "' is not a dense tensor, which is not supported");
+    }
+    const std::size_t key =
+        c10::get_hash(tensor.storage().unsafeGetStorageImpl(), tensor.storage_offset());
+    for (auto [entry, end] = last_tied_.equal_range(key); entry != end; ++entry) {
+      Node& last = nodes_[entry->second];
+      if (!last.tensor.is_alias_of(tensor) || !detail::same_view(last.tensor, tensor)) continue;
+      nodes_[index].owner = last.owner;
+      last.next_tied = entry->second = index;
+      return;
+    }
+    last_tied_.emplace(key, index);
+  }
+
+  std::vector<Node> nodes_;
+  std::unordered_multimap<std::size_t, int> last_tied_;
+};
+
+}  // namespace bigtorch
