@@ -1,0 +1,145 @@
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <cctype>
+#include <charconv>
+#include <concepts>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "bigtorch/detail/system.h"
+#include "bigtorch/ordered_map.h"
+#include "bigtorch/placement.h"
+
+namespace bigtorch {
+namespace detail {
+
+[[nodiscard]] inline std::string_view trim(std::string_view text) {
+  text.remove_prefix(std::min(text.find_first_not_of(" \t\r\n"), text.size()));
+  return text.substr(0, text.find_last_not_of(" \t\r\n") + 1);
+}
+
+[[nodiscard]] inline std::string upper_case(std::string_view text) {
+  std::string result(text);
+  for (char& c : result) c = static_cast<char>(std::toupper(static_cast<unsigned char>(c)));
+  return result;
+}
+
+/// Zero for an unknown unit.
+[[nodiscard]] inline double bytes_in_unit(const std::string& unit) {
+  if (unit.empty() || unit == "B") return 1;
+  const auto power = std::string_view("KMGTP").find(unit[0]);
+  const bool binary = unit.substr(1) == "IB";
+  if (power == std::string_view::npos || (!binary && unit.substr(1) != "B")) return 0;
+  double bytes = 1;
+  for (std::size_t i = 0; i <= power; ++i) bytes *= binary ? 1024 : 1000;
+  return bytes;
+}
+
+}  // namespace detail
+
+/// Reads "300", "10GB", "1.5 gb" or "2GiB". Units are bytes in any letter case.
+[[nodiscard]] inline std::int64_t convert_file_size_to_int(std::string_view size) {
+  size = detail::trim(size);
+  double number = -1;
+  const char* end = std::from_chars(size.data(), size.data() + size.size(), number).ptr;
+  const std::string_view digits(size.data(), end - size.data());
+  const std::string unit = detail::upper_case(detail::trim(size.substr(digits.size())));
+  if (number >= 0 && unit.size() == 1 && unit != "B" && detail::bytes_in_unit(unit + "B") > 0) {
+    detail::fail("the size '", size, "' is ambiguous: write ", digits, unit, "B or ", digits, unit,
+                 "iB");
+  }
+  const double unit_bytes = detail::bytes_in_unit(unit);
+  const double bytes = number * unit_bytes;
+  if (!(number >= 0 && unit_bytes > 0 && bytes < 0x1p62)) {
+    detail::fail("'", size, "' is not a size: write bytes, or a number and a unit such as 1.5GB");
+  }
+  // 4.1 is a little less than 4.1 as a double; that must not cost a byte.
+  return static_cast<std::int64_t>(bytes + 1e-3);
+}
+
+/// A number of bytes, or a string such as "20GiB".
+class ByteSize {
+ public:
+  template <std::integral T>
+  ByteSize(T bytes) : bytes_(static_cast<std::int64_t>(std::min<long double>(bytes, 0x1p62L))) {
+    if (bytes_ < 0) detail::fail(bytes, " is not a size");
+  }
+  ByteSize(const char* size) : bytes_(convert_file_size_to_int(size)) {}
+  ByteSize(const std::string& size) : bytes_(convert_file_size_to_int(size)) {}
+
+  operator std::int64_t() const { return bytes_; }
+
+ private:
+  std::int64_t bytes_;
+};
+
+/// Bytes allowed on each device.
+using MaxMemory = OrderedMap<Placement, ByteSize>;
+
+/// Reads "0=10GiB,cpu=300".
+[[nodiscard]] inline MaxMemory parse_max_memory(std::string_view text) {
+  MaxMemory result;
+  while (!detail::trim(text).empty()) {
+    const std::string_view item = text.substr(0, text.find(','));
+    text.remove_prefix(std::min(item.size() + 1, text.size()));
+    const auto equals = item.find('=');
+    if (equals == std::string_view::npos) {
+      detail::fail("'", item, "' is not a budget: write DEVICE=SIZE, as in 0=10GiB,cpu=2GB");
+    }
+    const Placement device(std::string(detail::trim(item.substr(0, equals))));
+    if (!result.set(device, convert_file_size_to_int(item.substr(equals + 1)))) {
+      detail::fail("device ", device, " has two budgets");
+    }
+  }
+  return result;
+}
+
+/// The budgets in the order GPUs, CPU, disk. With none given, what is free now on each device,
+/// within any cgroup limit.
+[[nodiscard]] inline MaxMemory get_max_memory(const MaxMemory& max_memory = {}) {
+  MaxMemory result;
+  if (max_memory.empty()) {
+    for (int i = 0; i < detail::accelerator_count(); ++i) {
+      result.set(i, detail::free_device_bytes(Placement(i).device()));
+    }
+    result.set(Placement::cpu(), detail::available_ram());
+    return result;
+  }
+  std::vector<MaxMemory::value_type> items(max_memory.begin(), max_memory.end());
+  std::sort(items.begin(), items.end(),
+            [](const auto& a, const auto& b) { return a.first < b.first; });
+  for (const auto& [device, bytes] : items) {
+    if (device.is_meta()) detail::fail("the meta device takes no budget");
+    result.set(device, bytes);
+  }
+  return result;
+}
+
+namespace detail {
+
+/// Leaves a tenth for activations, and at least 1 GiB or half.
+[[nodiscard]] inline std::int64_t less_headroom(std::int64_t free) {
+  return free - std::max(free / 10, std::min(1024 * kMiB, free / 2));
+}
+
+[[nodiscard]] inline MaxMemory budgets_or_default(const MaxMemory& max_memory) {
+  if (!max_memory.empty()) return get_max_memory(max_memory);
+  MaxMemory result;
+  for (const auto& [device, free] : get_max_memory()) result.set(device, less_headroom(free));
+  return result;
+}
+
+inline void check_disk_budget(const MaxMemory& budgets, std::int64_t needed) {
+  const ByteSize* budget = budgets.find(Placement::disk());
+  if (budget != nullptr && needed > *budget) {
+    fail<BudgetError>("the model needs ", grouped(needed), " bytes on disk, but the budget is ",
+                      grouped(*budget));
+  }
+}
+
+}  // namespace detail
+}  // namespace bigtorch

@@ -1,0 +1,48 @@
+#pragma once
+
+// accelerate's planners, for callers who want its maps. plan/residency.h has our own.
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "bigtorch/module/sizes.h"
+#include "bigtorch/plan/budget.h"
+#include "bigtorch/plan/device_map.h"
+
+namespace bigtorch {
+
+struct InferOptions {
+  /// Bytes allowed on each device. Empty: what is free now, less headroom for activations.
+  MaxMemory max_memory{};
+  /// Classes whose instances stay on one device.
+  std::vector<std::string> no_split_module_classes{};
+  /// As in SizeOptions.
+  std::optional<at::ScalarType> dtype{};
+  SpecialDtypes special_dtypes{};
+  /// Merges the entries under a module where they agree.
+  bool clean_result = true;
+  /// As in accelerate, the map does not depend on it.
+  bool offload_buffers = false;
+  /// If the next module is too large for a device that is still empty, looks for a later one.
+  bool fallback_allocation = false;
+};
+
+/// Fills GPUs in order, then the CPU, then disk. Tied tensors share a device. The first GPU and the
+/// CPU keep room for the largest layer still to come.
+/// Throws BudgetError if a disk budget is given and the model still does not fit.
+[[nodiscard]] DeviceMap infer_auto_device_map(ModuleRef model, const InferOptions& options = {});
+
+struct BalanceOptions {
+  MaxMemory max_memory{};
+  std::vector<std::string> no_split_module_classes{};
+  std::optional<at::ScalarType> dtype{};
+  SpecialDtypes special_dtypes{};
+  /// Leaves GPU 0 as empty as possible.
+  bool low_zero = false;
+};
+
+/// Budgets under which infer_auto_device_map spreads the model evenly over the GPUs.
+[[nodiscard]] MaxMemory get_balanced_memory(ModuleRef model, const BalanceOptions& options = {});
+
+}  // namespace bigtorch
