@@ -1,0 +1,62 @@
+#pragma once
+
+#include <filesystem>
+#include <map>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "bigtorch/checkpoint/lazy_tensor.h"
+
+namespace bigtorch {
+
+struct CheckpointOptions {
+  /// Which entry of a nested torch.save file holds the weights, such as "ema" or "a.b"; "" takes
+  /// everything, under dotted names. Default: the one state dict beside the optimizer's.
+  std::optional<std::string> key{};
+  /// Where compressed tensors are unpacked, in a file without a name. Default: the temp folder.
+  std::filesystem::path offload_folder{};
+};
+
+/// The tensors of a checkpoint, listed from its headers alone and read on demand.
+///
+/// `path` is a file, an index, a folder, or a model id in the local Hugging Face cache. The files
+/// may be safetensors, either format of Python's torch.save, a torch::save or TorchScript archive,
+/// or accelerate's offload folder. Every header is validated here; defects throw CheckpointError.
+/// Nothing in a file is ever run.
+class Checkpoint {
+ public:
+  struct Shard {
+    std::filesystem::path path;
+    std::string format;
+    std::int64_t bytes = 0;
+  };
+
+  explicit Checkpoint(const std::filesystem::path& path, const CheckpointOptions& options = {});
+
+  [[nodiscard]] const LazyTensors& tensors() const { return tensors_; }
+  [[nodiscard]] const std::vector<Shard>& shards() const { return shards_; }
+  /// The free-form text of safetensors headers.
+  [[nodiscard]] const std::map<std::string, std::string>& metadata() const { return metadata_; }
+  /// The file or index that was opened.
+  [[nodiscard]] const std::filesystem::path& path() const { return path_; }
+
+  [[nodiscard]] const LazyTensor& at(const std::string& name) const {
+    const LazyTensor* tensor = tensors_.find(name);
+    if (tensor == nullptr)
+      detail::fail<CheckpointError>(path_.string(), " has no tensor '", name, "'");
+    return *tensor;
+  }
+
+ private:
+  std::filesystem::path path_;
+  LazyTensors tensors_;
+  std::vector<Shard> shards_;
+  std::map<std::string, std::string> metadata_;
+};
+
+/// `path` itself if it exists, else the folder of that model id in the local Hugging Face cache.
+/// Never uses the network.
+[[nodiscard]] std::filesystem::path resolve_model_path(const std::filesystem::path& path);
+
+}  // namespace bigtorch

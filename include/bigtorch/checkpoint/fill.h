@@ -1,0 +1,110 @@
+#pragma once
+
+// Reads many tensors into memory that the library owns.
+
+#include <map>
+#include <vector>
+
+#include "bigtorch/checkpoint/allocate.h"
+#include "bigtorch/checkpoint/copier.h"
+#include "bigtorch/progress.h"
+
+namespace bigtorch::detail {
+
+struct Order {
+  const std::string* name;
+  const LazyTensor* source;
+  at::ScalarType dtype;
+  c10::Device device;
+  bool pinned = false;
+  /// Use the file's own pages. Only if can_map.
+  bool mapped = false;
+
+  [[nodiscard]] std::int64_t bytes() const { return byte_size(source->sizes(), dtype); }
+};
+
+[[nodiscard]] inline bool can_map(const LazyTensor& source, at::ScalarType dtype) {
+  const Piece* piece = source.verbatim();
+  return piece != nullptr && source.scalar_type() == dtype &&
+         piece->offset % dtype_byte_size(dtype) == 0 &&
+         dynamic_cast<const File*>(piece->file.get()) != nullptr;
+}
+
+class Filler {
+ public:
+  Filler(const std::vector<Order>& orders, std::int64_t staging_bytes)
+      : orders_(orders), copier_(staging_bytes) {}
+
+  /// One tensor for each order. On any failure all are freed.
+  [[nodiscard]] std::vector<at::Tensor> fill(const Progress& progress) && {
+    const Unintercepted plain;
+    std::vector<Copier::Ticket> jobs(orders_.size());
+    std::int64_t total = 0;
+    for (const Order& order : orders_) total += order.bytes();
+    report_progress(progress, 0, total);
+    for (std::size_t i = 0; i < orders_.size(); ++i) {
+      const Order& order = orders_[i];
+      tensors_.push_back(allocate(i));
+      if (!order.mapped) jobs[i] = copier_.start(*order.name, *order.source, tensors_.back());
+    }
+    std::int64_t done = 0;
+    for (std::size_t i = 0; i < orders_.size(); ++i) {
+      if (jobs[i]) copier_.wait(jobs[i]);
+      report_progress(progress, done += orders_[i].bytes(), total);
+    }
+    return tensors_;
+  }
+
+ private:
+  static constexpr std::int64_t kSlabBytes = 1024 * kMiB;
+
+  struct Slab {
+    std::shared_ptr<at::Tensor> memory;
+    std::int64_t used = 0;
+  };
+
+  [[nodiscard]] at::Tensor allocate(std::size_t index) {
+    const Order& order = orders_[index];
+    if (order.mapped) return map(order);
+    if (order.device.is_cpu()) return allocate_for(*order.source, order.dtype, order.pinned);
+    Slab& slab = slabs_[order.device];
+    if (!slab.memory || slab.used + padded(order) > slab.memory->numel()) {
+      slab = {std::make_shared<at::Tensor>(allocate_on(order.device, next_slab_bytes(index)))};
+      copier_.follow_current_stream(order.device);
+    }
+    auto* data = static_cast<std::byte*>(slab.memory->data_ptr()) + slab.used;
+    slab.used += padded(order);
+    return tensor_at(data, order.source->sizes(), order.dtype, order.device,
+                     std::make_shared<Owned>(slab.memory));
+  }
+
+  [[nodiscard]] static std::int64_t padded(const Order& order) {
+    return round_up(order.bytes(), alignment(/*on_accelerator=*/true));
+  }
+
+  /// Just enough for the next few tensors of one device.
+  [[nodiscard]] std::int64_t next_slab_bytes(std::size_t first) const {
+    std::int64_t bytes = 0;
+    for (std::size_t i = first; i < orders_.size() && bytes < kSlabBytes; ++i) {
+      if (orders_[i].device == orders_[first].device) bytes += padded(orders_[i]);
+    }
+    return bytes;
+  }
+
+  [[nodiscard]] at::Tensor map(const Order& order) {
+    const Piece& piece = *order.source->verbatim();
+    auto& mapping = mappings_[piece.file.get()];
+    if (!mapping) mapping = dynamic_cast<const File&>(*piece.file).map();
+    return tensor_at(mapping.get() + piece.offset, order.source->sizes(), order.dtype, c10::kCPU,
+                     std::make_shared<Owned>(mapping));
+  }
+
+  const std::vector<Order>& orders_;
+  std::unordered_map<c10::Device, Slab> slabs_;
+  std::map<const ByteSource*, std::shared_ptr<std::byte>> mappings_;
+  std::vector<at::Tensor> tensors_;
+  /// Last, so that it stops before the memory goes.
+  Copier copier_;
+};
+
+}  // namespace bigtorch::detail

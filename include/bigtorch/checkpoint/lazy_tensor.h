@@ -1,0 +1,208 @@
+#pragma once
+
+#include <ATen/core/Tensor.h>
+
+#include <algorithm>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "bigtorch/checkpoint/file.h"
+#include "bigtorch/detail/geometry.h"
+#include "bigtorch/detail/torch_internals.h"
+#include "bigtorch/ordered_map.h"
+
+namespace bigtorch {
+namespace detail {
+
+/// A strided block of elements in a file or in memory, and its place in a LazyTensor.
+struct Piece {
+  /// One of these two holds the data.
+  std::shared_ptr<const ByteSource> file{};
+  at::Tensor memory{};
+  /// Bytes from the start of the file or of the storage.
+  std::int64_t offset = 0;
+  Shape sizes{};
+  Shape strides{};
+  bool big_endian = false;
+  Shape corner{};
+
+  [[nodiscard]] at::Tensor view_of_memory() const {
+    return view_of(memory.storage(), memory.scalar_type(), sizes, strides,
+                   offset / memory.element_size());
+  }
+
+  void narrow(std::size_t dim, std::int64_t start, std::int64_t length, at::ScalarType dtype) {
+    offset += start * strides[dim] * dtype_byte_size(dtype);
+    corner[dim] += start;
+    sizes[dim] = length;
+  }
+};
+
+}  // namespace detail
+
+/// A tensor that has not been read. Slicing, transposing and joining it read nothing either.
+class LazyTensor {
+ public:
+  LazyTensor(at::ScalarType dtype, detail::Piece piece) : dtype_(dtype), sizes_(piece.sizes) {
+    if (piece.strides.empty()) piece.strides = detail::dense_strides(sizes_);
+    piece.corner.assign(sizes_.size(), 0);
+    if (nbytes() > 0) pieces_.push_back(std::move(piece));
+  }
+
+  /// Refers to the tensor's data without copying it.
+  explicit LazyTensor(const at::Tensor& tensor)
+      : LazyTensor(tensor.scalar_type(), piece_of(tensor.detach().resolve_conj().resolve_neg())) {}
+
+  [[nodiscard]] at::ScalarType scalar_type() const { return dtype_; }
+  [[nodiscard]] at::IntArrayRef sizes() const { return sizes_; }
+  [[nodiscard]] std::int64_t dim() const { return std::ssize(sizes_); }
+  [[nodiscard]] std::int64_t nbytes() const { return detail::byte_size(sizes_, dtype_); }
+  [[nodiscard]] const std::vector<detail::Piece>& pieces() const { return pieces_; }
+
+  /// A contiguous CPU tensor. Throws if a finite value overflows `dtype`.
+  [[nodiscard]] at::Tensor read(std::optional<at::ScalarType> dtype = std::nullopt) const;
+
+  [[nodiscard]] LazyTensor narrow(std::int64_t dim, std::int64_t start, std::int64_t length) const {
+    const std::size_t axis = wrap(dim, sizes_.size());
+    if (start < 0 || length < 0 || length > sizes_[axis] - start) {
+      detail::fail("cannot take ", length, " from ", start, " along dimension ", dim, " of shape ",
+                   sizes());
+    }
+    LazyTensor result(dtype_, sizes_);
+    result.sizes_[axis] = length;
+    for (const auto& piece : pieces_) {
+      const std::int64_t first = std::max(start, piece.corner[axis]);
+      const std::int64_t end = std::min(start + length, piece.corner[axis] + piece.sizes[axis]);
+      if (first >= end) continue;
+      auto& part = result.pieces_.emplace_back(piece);
+      part.narrow(axis, first - piece.corner[axis], end - first, dtype_);
+      part.corner[axis] -= start;
+    }
+    return result;
+  }
+
+  [[nodiscard]] LazyTensor transpose(std::int64_t dim0, std::int64_t dim1) const {
+    const std::size_t a = wrap(dim0, sizes_.size());
+    const std::size_t b = wrap(dim1, sizes_.size());
+    LazyTensor result = *this;
+    std::swap(result.sizes_[a], result.sizes_[b]);
+    for (auto& piece : result.pieces_) {
+      for (auto* shape : {&piece.sizes, &piece.strides, &piece.corner}) {
+        std::swap((*shape)[a], (*shape)[b]);
+      }
+    }
+    return result;
+  }
+
+  [[nodiscard]] LazyTensor unsqueeze(std::int64_t dim) const {
+    const std::size_t axis = wrap(dim, sizes_.size() + 1);
+    LazyTensor result = *this;
+    result.sizes_.insert(result.sizes_.begin() + axis, 1);
+    for (auto& piece : result.pieces_) {
+      piece.sizes.insert(piece.sizes.begin() + axis, 1);
+      piece.strides.insert(piece.strides.begin() + axis, 1);
+      piece.corner.insert(piece.corner.begin() + axis, 0);
+    }
+    return result;
+  }
+
+  [[nodiscard]] static LazyTensor cat(const std::vector<LazyTensor>& parts, std::int64_t dim) {
+    if (parts.empty()) detail::fail("there is nothing to concatenate");
+    const std::size_t axis = wrap(dim, parts[0].sizes_.size());
+    LazyTensor result(parts[0].dtype_, parts[0].sizes_);
+    result.sizes_[axis] = 0;
+    for (const auto& part : parts) {
+      detail::Shape others = part.sizes_;
+      if (axis < others.size()) others[axis] = result.sizes_[axis];
+      if (others != result.sizes_ || part.dtype_ != result.dtype_) {
+        detail::fail("cannot join ", dtype_name(part.dtype_), part.sizes(), " to ",
+                     dtype_name(result.dtype_), parts[0].sizes(), " along dimension ", dim);
+      }
+      for (const auto& piece : part.pieces_) {
+        result.pieces_.emplace_back(piece).corner[axis] += result.sizes_[axis];
+      }
+      result.sizes_[axis] += part.sizes_[axis];
+    }
+    return result;
+  }
+
+  /// The one run of a file that holds this tensor just as memory would, or null.
+  [[nodiscard]] const detail::Piece* verbatim() const {
+    if (pieces_.size() != 1) return nullptr;
+    const detail::Piece& piece = pieces_[0];
+    const bool plain =
+        piece.file && !piece.big_endian && detail::is_dense(piece.sizes, piece.strides);
+    return plain ? &piece : nullptr;
+  }
+
+  /// The tensor in memory that this one refers to, or an undefined one.
+  [[nodiscard]] at::Tensor in_memory() const {
+    if (pieces_.size() != 1 || pieces_[0].file) return {};
+    return pieces_[0].view_of_memory();
+  }
+
+  /// Whether both are the very same stored bytes.
+  [[nodiscard]] bool is_same(const LazyTensor& other) const {
+    const auto same = [](const detail::Piece& a, const detail::Piece& b) {
+      return a.file && a.file == b.file && a.offset == b.offset && a.sizes == b.sizes &&
+             a.strides == b.strides && a.corner == b.corner;
+    };
+    return dtype_ == other.dtype_ && sizes_ == other.sizes_ &&
+           std::equal(pieces_.begin(), pieces_.end(), other.pieces_.begin(), other.pieces_.end(),
+                      same);
+  }
+
+ private:
+  LazyTensor(at::ScalarType dtype, detail::Shape sizes) : dtype_(dtype), sizes_(std::move(sizes)) {}
+
+  static detail::Piece piece_of(const at::Tensor& tensor) {
+    return {.memory = tensor,
+            .offset = tensor.storage_offset() * tensor.element_size(),
+            .sizes = {tensor.sizes().begin(), tensor.sizes().end()},
+            .strides = {tensor.strides().begin(), tensor.strides().end()}};
+  }
+
+  static std::size_t wrap(std::int64_t dim, std::size_t rank) {
+    const auto count = static_cast<std::int64_t>(rank);
+    if (dim < -count || dim >= count) detail::fail("there is no dimension ", dim, " in ", rank);
+    return (dim + count) % count;
+  }
+
+  at::ScalarType dtype_;
+  detail::Shape sizes_;
+  std::vector<detail::Piece> pieces_;
+};
+
+using LazyTensors = OrderedMap<std::string, LazyTensor>;
+
+namespace detail {
+
+/// Visits consecutive runs of the tensor's elements, each at most `bytes` unless one element is
+/// larger. `visit` gets a function that cuts the run out of any tensor of this shape.
+template <class Visit>
+void for_each_slab(at::IntArrayRef sizes, at::ScalarType dtype, std::int64_t bytes,
+                   const Visit& visit) {
+  if (byte_size(sizes, dtype) == 0) return;
+  // Dimensions before `dim` go one index at a time, `dim` in steps, and the rest whole.
+  std::size_t dim = 0;
+  while (dim + 1 < sizes.size() && byte_size(sizes.slice(dim + 1), dtype) > bytes) ++dim;
+  if (sizes.empty()) return visit([](auto tensor) { return tensor; });
+  const std::int64_t step =
+      std::max<std::int64_t>(bytes / byte_size(sizes.slice(dim + 1), dtype), 1);
+  for (std::int64_t outer = 0; outer < c10::multiply_integers(sizes.slice(0, dim)); ++outer) {
+    for (std::int64_t start = 0; start < sizes[dim]; start += step) {
+      visit([&](auto tensor) {
+        std::int64_t rest = outer;
+        for (auto d = static_cast<std::int64_t>(dim) - 1; d >= 0; rest /= sizes[d--]) {
+          tensor = tensor.narrow(d, rest % sizes[d], 1);
+        }
+        return tensor.narrow(static_cast<std::int64_t>(dim), start,
+                             std::min(step, sizes[dim] - start));
+      });
+    }
+  }
+}
+
+}  // namespace detail
+}  // namespace bigtorch

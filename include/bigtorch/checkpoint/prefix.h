@@ -1,0 +1,139 @@
+#pragma once
+
+// Finding how a checkpoint's keys differ from a model's names by a prefix.
+
+#include <optional>
+#include <set>
+#include <string>
+#include <unordered_set>
+#include <vector>
+
+#include "bigtorch/checkpoint/lazy_tensor.h"
+#include "bigtorch/module/tree.h"
+
+namespace bigtorch::detail {
+
+/// The model has `in_model` where the file has `in_file`. Names outside it are the same in both.
+struct PrefixChange {
+  std::string in_file{};
+  std::string in_model{};
+
+  [[nodiscard]] std::string key_for(const std::string& name) const {
+    if (name.starts_with(in_model)) return in_file + name.substr(in_model.size());
+    return wrappers() + name;
+  }
+
+  /// What DistributedDataParallel and torch.compile put before every key.
+  [[nodiscard]] std::string wrappers() const {
+    std::string_view rest = in_file;
+    while (rest.starts_with("module.") || rest.starts_with("_orig_mod.")) {
+      rest.remove_prefix(rest.find('.') + 1);
+    }
+    return in_file.substr(0, in_file.size() - rest.size());
+  }
+
+  /// Swapping one real name for another could load a decoder into an encoder, so it is only ever
+  /// suggested.
+  [[nodiscard]] bool is_safe() const { return in_model.empty() || wrappers() == in_file; }
+
+  [[nodiscard]] std::string describe() const {
+    if (in_file == in_model) return "";
+    if (in_model.empty()) return "removed the prefix '" + in_file + "'";
+    if (in_file.empty()) return "added the prefix '" + in_model + "'";
+    return "replaced the prefix '" + in_file + "' by '" + in_model + "'";
+  }
+
+  [[nodiscard]] std::string as_rule() const {
+    return "rules::rename(\"" + in_file + "*\", \"" + in_model + "*\")";
+  }
+
+  bool operator<(const PrefixChange& other) const {
+    return std::tie(in_file, in_model) < std::tie(other.in_file, other.in_model);
+  }
+};
+
+/// Tensors of `wanted` that have no key of their own under `change`. Stops counting past `enough`.
+[[nodiscard]] inline std::size_t count_unmatched(const ModuleTree& tree,
+                                                 const std::vector<int>& wanted,
+                                                 const LazyTensors& tensors,
+                                                 const PrefixChange& change, std::size_t enough) {
+  std::unordered_set<const LazyTensor*> used;
+  std::size_t unmatched = 0;
+  for (const int owner : wanted) {
+    bool found = false;
+    for (const int i : tree.group(owner)) {
+      const LazyTensor* tensor = tensors.find(change.key_for(tree[i].name));
+      if (tensor != nullptr && used.insert(tensor).second) found = true;
+    }
+    if (!found && ++unmatched > enough) break;
+  }
+  return unmatched;
+}
+
+/// Every change under which `name` is some key.
+inline void add_candidates(const std::string& name, const LazyTensors& tensors,
+                           std::set<PrefixChange>& candidates) {
+  for (const auto& [key, tensor] : tensors) {
+    std::string_view in_file = key;
+    std::string_view in_model = name;
+    while (!in_file.empty() && !in_model.empty() &&
+           last_component(in_file) == last_component(in_model)) {
+      in_file = parent_name(in_file);
+      in_model = parent_name(in_model);
+    }
+    const auto dotted = [](std::string_view text) {
+      return text.empty() ? "" : std::string(text) + ".";
+    };
+    if (in_file.size() < key.size()) candidates.insert({dotted(in_file), dotted(in_model)});
+  }
+}
+
+struct PrefixSearch {
+  PrefixChange change{};
+  /// If no change matches every parameter: a sentence about the best one, or nothing.
+  std::string hint{};
+};
+
+/// Throws if several changes match every parameter.
+[[nodiscard]] inline PrefixSearch find_prefix_change(const ModuleTree& tree,
+                                                     const std::vector<int>& wanted,
+                                                     const LazyTensors& tensors,
+                                                     const std::string& origin) {
+  const std::size_t unmatched = count_unmatched(tree, wanted, tensors, {}, wanted.size());
+  if (unmatched == 0) return {};
+  std::set<PrefixChange> candidates;
+  for (const int owner : {wanted.front(), wanted[wanted.size() / 2]}) {
+    for (const int i : tree.group(owner)) add_candidates(tree[i].name, tensors, candidates);
+  }
+  std::vector<std::string> rules;
+  PrefixSearch result;
+  for (const auto& change : candidates) {
+    if (!change.is_safe() || count_unmatched(tree, wanted, tensors, change, 0) > 0) continue;
+    result.change = change;
+    rules.push_back(change.as_rule());
+  }
+  if (rules.size() > 1) {
+    fail<CheckpointError>("several parts of ", origin,
+                          " fit the model. Choose one with a rule: ", join(rules));
+  }
+  if (rules.size() == 1) return result;
+
+  // A hint is worth a bounded search only. The true change is among the shortest.
+  constexpr std::size_t kMostTried = 32;
+  std::vector<PrefixChange> ranked(candidates.begin(), candidates.end());
+  std::stable_sort(ranked.begin(), ranked.end(), [](const auto& a, const auto& b) {
+    return a.in_file.size() + a.in_model.size() < b.in_file.size() + b.in_model.size();
+  });
+  ranked.resize(std::min(ranked.size(), kMostTried));
+  std::size_t best = unmatched;
+  for (const auto& change : ranked) {
+    const std::size_t left = count_unmatched(tree, wanted, tensors, change, best);
+    if (left >= best) continue;
+    best = left;
+    result.hint = text(" With ", change.as_rule(), ", ", wanted.size() - left, " of ",
+                       wanted.size(), " parameters would match.");
+  }
+  return result;
+}
+
+}  // namespace bigtorch::detail

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <filesystem>
+#include <optional>
+
+#include "bigtorch/checkpoint/lazy_tensor.h"
+#include "bigtorch/module/tensors.h"
+#include "bigtorch/plan/budget.h"
+#include "bigtorch/progress.h"
+
+namespace bigtorch {
+
+struct SaveOptions {
+  /// The most tensor data in one file, unless one tensor is larger.
+  ByteSize max_shard_size = 5'000'000'000;
+  /// For floating-point tensors. Default: each keeps its own.
+  std::optional<at::ScalarType> dtype{};
+  Progress progress{};
+};
+
+/// Writes model.safetensors, or shards and their index, into `folder`. A tie is written once, under
+/// its first name. Offloaded weights stream through in bounded memory. Until the new checkpoint is
+/// whole on disk the old one is untouched, even if the model streams from it.
+void save_model(ModuleRef model, const std::filesystem::path& folder,
+                const SaveOptions& options = {});
+
+/// The same for tensors from anywhere, such as another Checkpoint.
+void save_tensors(const LazyTensors& tensors, const std::filesystem::path& folder,
+                  const SaveOptions& options = {});
+
+/// Writes accelerate's offload folder: index.json and one raw NAME.dat for each tensor.
+void offload_state_dict(const std::filesystem::path& save_dir, const StateDict& state_dict);
+
+}  // namespace bigtorch

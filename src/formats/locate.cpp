@@ -1,0 +1,93 @@
+// From what a user names to the one file or index that is meant.
+
+#include <algorithm>
+#include <cstdlib>
+
+#include "bigtorch/plan/budget.h"
+#include "formats/formats.h"
+
+namespace bigtorch {
+namespace detail {
+namespace {
+
+/// A dangling link counts, so that the error names it.
+bool is_there(const std::filesystem::path& path) {
+  std::error_code ignored;
+  return std::filesystem::exists(std::filesystem::symlink_status(path, ignored));
+}
+
+/// As huggingface_hub documents its environment variables.
+std::filesystem::path hub_cache() {
+  for (const auto& [variable, rest] : {std::pair{"HF_HUB_CACHE", ""},
+                                       {"HF_HOME", "hub"},
+                                       {"XDG_CACHE_HOME", "huggingface/hub"},
+                                       {"HOME", ".cache/huggingface/hub"}}) {
+    const char* value = std::getenv(variable);
+    if (value != nullptr && *value != '\0') return std::filesystem::path(value) / rest;
+  }
+  return {};
+}
+
+bool is_weights_name(const std::filesystem::path& name) {
+  const std::string stem = name.stem();
+  const bool training_state = stem == "training_args" || stem == "optimizer" ||
+                              stem == "scheduler" || stem == "scaler" ||
+                              stem.starts_with("rng_state");
+  const auto extensions = {".safetensors", ".bin", ".pt", ".pth", ".ckpt"};
+  return !training_state &&
+         std::find(extensions.begin(), extensions.end(), name.extension()) != extensions.end();
+}
+
+}  // namespace
+
+std::filesystem::path choose_in_folder(const std::filesystem::path& folder) {
+  for (const char* extension : {".safetensors", ".bin"}) {
+    for (const std::string stem : {"model", "pytorch_model", "diffusion_pytorch_model"}) {
+      for (const char* index : {"", ".index.json"}) {
+        if (auto path = folder / (stem + extension + index); is_there(path)) return path;
+      }
+    }
+  }
+  std::vector<std::string> indexes;
+  std::vector<std::string> weights;
+  std::error_code error;
+  for (const auto& entry : std::filesystem::directory_iterator(folder, error)) {
+    const std::string name = entry.path().filename();
+    if (name.starts_with('.')) continue;
+    if (name == "index.json" || name.ends_with(".index.json")) indexes.push_back(name);
+    if (is_weights_name(name)) weights.push_back(name);
+  }
+  if (error) fail<CheckpointError>("cannot list ", folder.string(), ": ", error.message());
+  auto& candidates = indexes.empty() ? weights : indexes;
+  if (candidates.size() == 1) return folder / candidates[0];
+  if (candidates.empty())
+    fail<CheckpointError>(folder.string(), " holds no weights file and no index");
+  std::sort(candidates.begin(), candidates.end());
+  fail<CheckpointError>(folder.string(),
+                        " has no file of a standard name. Name one of: ", join(candidates));
+}
+
+}  // namespace detail
+
+std::filesystem::path resolve_model_path(const std::filesystem::path& path) {
+  if (detail::is_there(path)) return path;
+  const auto parts = std::distance(path.begin(), path.end());
+  if (path.empty() || path.is_absolute() || parts > 2 || path.string().starts_with('.')) {
+    detail::fail<CheckpointError>(path.string(), " does not exist");
+  }
+  std::string name = "models";
+  for (const auto& part : path) name += "--" + part.string();
+  const std::filesystem::path repository = detail::hub_cache() / name;
+  if (detail::is_there(repository / "refs/main")) {
+    const std::string revision(detail::trim(read_text_file(repository / "refs/main")));
+    const bool is_hash =
+        !revision.empty() && revision.find_first_not_of("0123456789abcdef") == std::string::npos;
+    if (auto folder = repository / "snapshots" / revision; is_hash && detail::is_there(folder))
+      return folder;
+  }
+  detail::fail<CheckpointError>(path.string(),
+                                " does not exist, and is not in the Hugging Face cache at ",
+                                detail::hub_cache().string());
+}
+
+}  // namespace bigtorch

@@ -1,0 +1,69 @@
+#pragma once
+
+#include <cstdint>
+#include <deque>
+#include <span>
+#include <string_view>
+#include <vector>
+
+#include "formats/cursor.h"
+
+namespace bigtorch::detail {
+
+/// A pickle of protocol 0 to 5 as plain data. A call is recorded and never made. The values refer
+/// to the bytes that were read, and to each other by index, so cycles and depth cost nothing.
+class Pickle {
+ public:
+  static constexpr std::int64_t kMostBytes = 128 << 20;
+
+  enum class Kind : std::uint8_t {
+    kOther,
+    kInteger,
+    kString,
+    /// Items: the module and the name.
+    kGlobal,
+    /// A list, tuple or set.
+    kSequence,
+    /// Items: keys and values in turn.
+    kDict,
+    /// Items: the callable, its arguments, its state, then any keys and values set on it.
+    kObject,
+    /// Items: those of the tuple that is its id.
+    kPersistent,
+  };
+
+  struct Value {
+    Kind kind = Kind::kOther;
+    std::int64_t number = 0;
+  };
+
+  static constexpr std::size_t kObjectHead = 3;
+
+  /// Reads one pickle, and leaves the cursor after it.
+  explicit Pickle(Cursor& in);
+
+  [[nodiscard]] Value root() const { return root_; }
+  [[nodiscard]] const std::vector<Value>& persistent_ids() const { return persistent_ids_; }
+
+  /// Empty for any other kind.
+  [[nodiscard]] std::string_view string(Value value) const {
+    return value.kind == Kind::kString ? strings_[value.number] : std::string_view();
+  }
+  [[nodiscard]] std::span<const Value> items(Value value) const {
+    return value.kind >= Kind::kGlobal ? std::span(nodes_[value.number]) : std::span<const Value>();
+  }
+  /// Of kind kOther if there is none.
+  [[nodiscard]] Value item(Value value, std::size_t index) const {
+    return index < items(value).size() ? items(value)[index] : Value();
+  }
+
+ private:
+  class Machine;
+
+  Value root_;
+  std::deque<std::string_view> strings_;
+  std::deque<std::vector<Value>> nodes_;
+  std::vector<Value> persistent_ids_;
+};
+
+}  // namespace bigtorch::detail
