@@ -1,0 +1,25 @@
+#pragma once
+
+// The whole public interface.
+
+#include "bigtorch/checkpoint/checkpoint.h"
+#include "bigtorch/checkpoint/rules.h"
+#include "bigtorch/checkpoint/save.h"
+#include "bigtorch/dispatch.h"
+#include "bigtorch/dtype.h"
+#include "bigtorch/error.h"
+#include "bigtorch/flat/container.h"
+#include "bigtorch/flat/flatten.h"
+#include "bigtorch/init/empty_weights.h"
+#include "bigtorch/init/materialize.h"
+#include "bigtorch/load.h"
+#include "bigtorch/module/sizes.h"
+#include "bigtorch/module/tensors.h"
+#include "bigtorch/module/ties.h"
+#include "bigtorch/plan/budget.h"
+#include "bigtorch/plan/device_map.h"
+#include "bigtorch/plan/infer.h"
+#include "bigtorch/preview.h"
+#include "bigtorch/util/environment.h"
+#include "bigtorch/util/forward.h"
+#include "bigtorch/util/nested.h"

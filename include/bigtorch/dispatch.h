@@ -1,0 +1,88 @@
+#pragma once
+
+#include <filesystem>
+#include <optional>
+#include <utility>
+#include <vector>
+
+#include "bigtorch/module/tensors.h"
+#include "bigtorch/offload/report.h"
+#include "bigtorch/plan/budget.h"
+
+namespace bigtorch {
+
+struct DispatchOptions {
+  /// Where offloaded weights are used. Default: the first GPU in the map, else the CPU.
+  std::optional<Placement> main_device{};
+  /// Needed for disk entries that are in no checkpoint. They go to a file without a name there.
+  std::filesystem::path offload_dir{};
+  bool offload_buffers = false;
+  /// Limits for the window and for checking the map. Empty: none.
+  MaxMemory max_memory{};
+  /// As in LoadOptions.
+  std::vector<std::string> expert_modules{"experts"};
+  ByteSize min_window = 0;
+};
+
+/// Spreads a loaded model over the map's devices, and freezes it. A model may be dispatched again.
+/// Tied tensors go to the fastest of their places.
+LoadReport dispatch_model(ModuleRef model, const DeviceMap& device_map,
+                          const DispatchOptions& options = {});
+
+struct OffloadOptions {
+  /// Default: the device of the first parameter.
+  std::optional<Placement> execution_device{};
+  bool offload_buffers = false;
+};
+
+/// Keeps every weight in RAM, and copies it to the execution device as it is used.
+LoadReport cpu_offload(ModuleRef model, const OffloadOptions& options = {});
+
+/// Keeps every weight on disk.
+LoadReport disk_offload(ModuleRef model, const std::filesystem::path& offload_dir,
+                        const OffloadOptions& options = {});
+
+struct UndispatchOptions {
+  Placement device{};
+};
+
+/// Makes every tensor an ordinary one again, on one device. Parameters stay frozen.
+void undispatch_model(ModuleRef model, const UndispatchOptions& options = {});
+
+struct AlignOptions {
+  /// Default: where each weight is used.
+  std::optional<Placement> execution_device{};
+  /// Also the tensors of submodules.
+  bool recurse = true;
+};
+
+/// While it lives, a module's weights have real data pointers, for custom kernels. They take memory
+/// beyond the budget, and are read-only. No other thread may use the module as it begins or ends.
+class AlignGuard {
+ public:
+  AlignGuard(ModuleRef module, const AlignOptions& options);
+  ~AlignGuard();
+  AlignGuard(const AlignGuard&) = delete;
+  AlignGuard& operator=(const AlignGuard&) = delete;
+
+ private:
+  /// Each tensor, and what it showed before.
+  std::vector<std::pair<at::Tensor, at::Tensor>> before_;
+};
+
+[[nodiscard]] inline AlignGuard align_module_device(ModuleRef module,
+                                                    const AlignOptions& options = {}) {
+  return {module, options};
+}
+
+/// Every tensor as an ordinary CPU tensor. To write them to disk, save_model needs less memory.
+[[nodiscard]] inline StateDict get_state_dict_offloaded_model(ModuleRef model) {
+  StateDict result;
+  for (const auto& [name, tensor] : state_dict(model)) {
+    result.set(name, tensor.to(at::kCPU, tensor.scalar_type(), /*non_blocking=*/false,
+                               is_offloaded(tensor)));
+  }
+  return result;
+}
+
+}  // namespace bigtorch

@@ -1,0 +1,82 @@
+#pragma once
+
+#include <algorithm>
+#include <string>
+#include <vector>
+
+#include "bigtorch/checkpoint/rules.h"
+#include "bigtorch/module/tensors.h"
+
+namespace bigtorch {
+
+/// One layer's parameters, each made from one or more checkpoint tensors as they arrive.
+///
+///     LayerContainer layer({"qkv", "norm"}, {rules::concatenate({"q.w", "k.w", "v.w"}, "qkv"),
+///                                            rules::rename("ln.w", "norm")});
+///
+/// A dependency that has a parameter's name needs no rule.
+class LayerContainer {
+ public:
+  explicit LayerContainer(std::initializer_list<std::string> parameter_names, KeyRules mapping = {})
+      : names_(parameter_names), mapping_(std::move(mapping)) {}
+
+  /// Throws, and changes nothing, for a name that leads to no parameter or that came before.
+  void set_dependency(const std::string& name, const at::Tensor& value) {
+    if (dependencies_.contains(name)) detail::fail("the dependency '", name, "' is already set");
+    if (!is_known(name)) detail::fail("no parameter depends on '", name, "'");
+    if (value.is_meta() || is_offloaded(value))
+      detail::fail("the dependency '", name, "' has no data");
+    LazyTensors pending = pending_;
+    pending.set(name, LazyTensor(value));
+    LazyTensors made = pending;
+    for (const auto& rule : mapping_)
+      made = detail::apply_rule(rule, made, detail::Incomplete::kWait);
+    StateDict parameters = parameters_;
+    for (const auto& parameter : names_) {
+      const LazyTensor* ready = made.find(parameter);
+      if (ready == nullptr || parameters.contains(parameter)) continue;
+      const at::Tensor view = ready->in_memory();
+      parameters.set(parameter, view.defined() ? view : ready->read().to(value.device()));
+    }
+    dependencies_.set(name, true);
+    parameters_ = std::move(parameters);
+    pending_ = is_populated() ? LazyTensors() : std::move(pending);
+  }
+
+  /// Whether every parameter has a value.
+  [[nodiscard]] bool is_populated() const { return parameters_.size() == names_.size(); }
+
+  /// Whether every parameter is also in its final place, in a flat buffer.
+  [[nodiscard]] bool is_initialized() const { return is_populated() && flat_; }
+
+  [[nodiscard]] const std::vector<std::string>& parameter_names() const { return names_; }
+
+  [[nodiscard]] const at::Tensor& operator[](const std::string& name) const {
+    const at::Tensor* parameter = parameters_.find(name);
+    if (parameter == nullptr) detail::fail("the parameter '", name, "' has no value");
+    return *parameter;
+  }
+
+  /// Takes each parameter from `views`, under `prefix`. For flatten and restore.
+  void adopt(const StateDict& views, const std::string& prefix) {
+    for (const auto& name : names_) parameters_.set(name, views.at(prefix + name));
+    pending_ = {};
+    flat_ = true;
+  }
+
+ private:
+  [[nodiscard]] bool is_known(const std::string& name) const {
+    return std::count(names_.begin(), names_.end(), name) > 0 ||
+           std::any_of(mapping_.begin(), mapping_.end(),
+                       [&](const KeyRule& rule) { return detail::matches_any(rule.from, name); });
+  }
+
+  std::vector<std::string> names_;
+  KeyRules mapping_;
+  OrderedMap<std::string, bool> dependencies_;
+  LazyTensors pending_;
+  StateDict parameters_;
+  bool flat_ = false;
+};
+
+}  // namespace bigtorch
