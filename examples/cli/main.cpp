@@ -1,0 +1,74 @@
+// bigtorch: inspect, plan for and convert checkpoints.
+
+#include <bigtorch/checkpoint/save.h>
+
+#include "inspect.h"
+#include "plan.h"
+
+namespace cli {
+namespace {
+
+struct Arguments {
+  std::string path;
+  std::optional<std::string> key;
+  bool json = false;
+  std::string max_memory;
+  std::string out;
+  std::string dtype;
+  std::string max_shard_size = "5GB";
+
+  [[nodiscard]] bigtorch::Checkpoint open() const {
+    return bigtorch::Checkpoint(path, {.key = key});
+  }
+};
+
+void convert(const Arguments& arguments) {
+  bigtorch::SaveOptions options{.max_shard_size = arguments.max_shard_size,
+                                .progress = terminal::progress_bar("writing")};
+  if (!arguments.dtype.empty()) options.dtype = bigtorch::parse_dtype(arguments.dtype);
+  const bigtorch::Checkpoint checkpoint = arguments.open();
+  bigtorch::save_tensors(checkpoint.tensors(), arguments.out, options);
+  std::cout << "wrote " << checkpoint.tensors().size() << " tensors to "
+            << bigtorch::printable(arguments.out) << '\n';
+}
+
+void define(CLI::App& app, Arguments& arguments) {
+  app.description("Inspect, plan for and convert checkpoints.")->require_subcommand(1);
+  const auto command = [&](const char* name, const char* description) {
+    CLI::App* sub = app.add_subcommand(name, description);
+    sub->add_option("path", arguments.path,
+                    "A file, an index, a folder, or a model id in the local cache")
+        ->required();
+    sub->add_option("--key", arguments.key, "The entry of a nested file that holds the weights");
+    return sub;
+  };
+
+  CLI::App* sub = command("inspect", "Show sizes, dtypes and shards");
+  sub->add_flag("--json", arguments.json);
+  sub->callback([&] { (arguments.json ? inspect_as_json : inspect)(arguments.open()); });
+
+  sub = command("plan", "Show what would go where");
+  sub->add_option("--max-memory", arguments.max_memory,
+                  "As in 0=10GiB,cpu=2GB. Default: what is free");
+  sub->add_flag("--json", arguments.json);
+  sub->callback([&] {
+    const auto budgets = bigtorch::parse_max_memory(arguments.max_memory);
+    (arguments.json ? plan_as_json : plan)(
+        bigtorch::preview_plan(bigtorch::tree_of_names(arguments.open().tensors()), budgets));
+  });
+
+  sub = command("convert", "Rewrite as safetensors");
+  sub->add_option("out_folder", arguments.out)->required();
+  sub->add_option("--dtype", arguments.dtype, "For floating-point tensors");
+  sub->add_option("--max-shard-size", arguments.max_shard_size)->capture_default_str();
+  sub->callback([&] { convert(arguments); });
+}
+
+}  // namespace
+}  // namespace cli
+
+int main(int argc, char** argv) {
+  cli::Arguments arguments;
+  return terminal::run_program("bigtorch", argc, argv,
+                               [&](CLI::App& app) { cli::define(app, arguments); });
+}

@@ -1,0 +1,201 @@
+// bigtorch-generate: greedy text generation from a Hugging Face folder, within a memory budget.
+
+#include <bigtorch/bigtorch.h>
+
+#include <iomanip>
+#include <set>
+
+#include "common/terminal.h"
+#include "measure.h"
+#include "models.h"
+#include "tokenizer.h"
+
+namespace generate {
+namespace {
+
+struct Arguments {
+  std::string folder;
+  std::optional<std::string> prompt;
+  std::vector<std::int64_t> token_ids;
+  std::int64_t max_new_tokens = 32;
+  std::string max_memory;
+  std::string dtype;
+  std::string compute_dtype;
+  bool mmap = false;
+  bool json = false;
+};
+
+/// Writes text as it comes: whole characters only, and no control codes but newline and tab.
+class TextStream {
+ public:
+  void write(const std::string& bytes) {
+    pending_ += bytes;
+    const auto lead = std::find_if(pending_.rbegin(), pending_.rend(),
+                                   [](unsigned char c) { return c < 0x80 || c >= 0xC0; });
+    const int length =
+        lead == pending_.rend() ? 0 : std::countl_one(static_cast<unsigned char>(*lead));
+    if (length > lead - pending_.rbegin() + 1) return;
+    for (std::string_view rest = pending_; !rest.empty();) {
+      const std::string_view line = rest.substr(0, rest.find_first_of("\n\t"));
+      std::cout << bigtorch::printable(line) << rest.substr(line.size(), 1);
+      rest.remove_prefix(std::min(line.size() + 1, rest.size()));
+    }
+    pending_.clear();
+    std::cout.flush();
+  }
+
+ private:
+  std::string pending_;
+};
+
+bigtorch::LoadOptions load_options(const Arguments& arguments, const Config& config) {
+  bigtorch::LoadOptions options{.max_memory = bigtorch::parse_max_memory(arguments.max_memory),
+                                .use_checkpoint_dtype = true,
+                                .mmap = arguments.mmap};
+  std::string dtype = arguments.dtype;
+  if (!arguments.compute_dtype.empty()) {
+    options.compute_dtype = bigtorch::parse_dtype(arguments.compute_dtype);
+  } else if (dtype.empty()) {
+    dtype = config.get("dtype", config.get<std::string>("torch_dtype", ""));
+  }
+  if (!dtype.empty()) options.dtype = bigtorch::parse_dtype(dtype);
+  // Masks and tables that older files hold. Any other extra key means that the config is not
+  // theirs.
+  options.rules = {bigtorch::rules::ignore("*.attn.bias"),
+                   bigtorch::rules::ignore("*.attn.masked_bias"),
+                   bigtorch::rules::ignore("*.rotary_emb.inv_freq")};
+  options.strict = true;
+  if (!arguments.json) options.progress = terminal::progress_bar("loading");
+  return options;
+}
+
+std::set<std::int64_t> stop_tokens(const std::filesystem::path& folder,
+                                   const Config& model_config) {
+  const auto own = folder / "generation_config.json";
+  const Config config = std::filesystem::exists(own) ? Config::read(own) : model_config;
+  if (!config.has("eos_token_id")) return {};
+  if (config.raw("eos_token_id").is_array())
+    return config.get<std::set<std::int64_t>>("eos_token_id");
+  return {config.get<std::int64_t>("eos_token_id")};
+}
+
+void check_prompt(const std::vector<std::int64_t>& prompt, std::int64_t new_tokens,
+                  const LanguageModel& model) {
+  if (prompt.empty()) throw std::runtime_error("the prompt is empty");
+  for (const std::int64_t token : prompt) {
+    if (token >= 0 && token < model.vocab_size) continue;
+    throw std::runtime_error(
+        c10::str("token id ", token, " is outside the vocabulary of ", model.vocab_size));
+  }
+  if (std::ssize(prompt) + new_tokens - 1 > model.max_positions) {
+    throw std::runtime_error(c10::str("the prompt's ", prompt.size(), " tokens and ", new_tokens,
+                                      " new ones pass the model's ", model.max_positions,
+                                      " positions"));
+  }
+}
+
+void show_placement(const bigtorch::LoadReport& report) {
+  std::cerr << "resident " << terminal::human_bytes(report.resident_bytes) << ", streamed "
+            << terminal::human_bytes(report.streamed_bytes) << " through a window of "
+            << terminal::human_bytes(report.window_bytes) << ";";
+  for (const auto& [device, bytes] : report.counters().peak_bytes) {
+    std::cerr << (device.is_accelerator() ? " gpu " : " ") << device << ": "
+              << terminal::human_bytes(bytes);
+  }
+  std::cerr << "\n\n";
+}
+
+/// Calls `on_token` with each token until it returns false or there are `count`.
+template <class OnToken>
+std::vector<std::int64_t> greedy(LanguageModel& model, std::vector<std::int64_t> input,
+                                 std::int64_t count, const OnToken& on_token) {
+  const torch::InferenceMode inference;
+  Cache cache;
+  std::vector<std::int64_t> tokens;
+  do {
+    input = {
+        model.forward(torch::tensor(input).unsqueeze(0), cache).argmax(-1).item<std::int64_t>()};
+    tokens.push_back(input[0]);
+  } while (on_token(input[0]) && std::ssize(tokens) < count);
+  return tokens;
+}
+
+void show_figures(const std::vector<std::int64_t>& tokens, const Stopwatch& watch,
+                  const bigtorch::LoadReport& report, bool json) {
+  if (json) {
+    nlohmann::ordered_json result{{"token_ids", tokens}};
+    watch.add_to(result);
+    result["streamed_bytes"] = report.streamed_bytes;
+    result["stall_s"] = report.counters().stall_seconds;
+    std::cout << result.dump() << '\n';
+    return;
+  }
+  std::cout << std::endl;
+  std::cerr << std::setprecision(3) << '\n'
+            << tokens.size() << " tokens, the first after " << watch.ready_seconds() << " s";
+  if (const auto step = watch.seconds_per_token())
+    std::cerr << ", then " << 1 / *step << " tokens/s";
+  std::cerr << '\n';
+}
+
+void run(const Arguments& arguments) {
+  const std::filesystem::path folder = bigtorch::resolve_model_path(arguments.folder);
+  const Config config = Config::read(folder / "config.json");
+  std::optional<Tokenizer> tokenizer;
+  if (arguments.prompt) tokenizer.emplace(Config::read(folder / "tokenizer.json"));
+  const auto prompt = tokenizer ? tokenizer->encode(*arguments.prompt) : arguments.token_ids;
+  const auto stops = tokenizer ? stop_tokens(folder, config) : std::set<std::int64_t>();
+
+  Stopwatch watch;
+  const auto model = bigtorch::init_empty_weights([&] { return make_model(config); });
+  check_prompt(prompt, arguments.max_new_tokens, *model);
+  const auto report =
+      bigtorch::load_checkpoint_and_dispatch(*model, folder, load_options(arguments, config));
+  watch.mark();
+
+  TextStream out;
+  if (!arguments.json) {
+    show_placement(report);
+    out.write(arguments.prompt.value_or(""));
+  }
+  const auto tokens = greedy(*model, prompt, arguments.max_new_tokens, [&](std::int64_t token) {
+    watch.mark();
+    if (stops.contains(token)) return false;
+    if (!arguments.json)
+      out.write(tokenizer ? tokenizer->decode(token) : std::to_string(token) + " ");
+    return true;
+  });
+  show_figures(tokens, watch, report, arguments.json);
+}
+
+void define(CLI::App& app, Arguments& arguments) {
+  app.description("Greedy generation with GPT-2 or Llama, within a memory budget.");
+  app.add_option("folder", arguments.folder,
+                 "A Hugging Face folder, or a model id in the local cache")
+      ->required();
+  auto* input = app.add_option_group("input")->require_option(1);
+  input->add_option("--prompt", arguments.prompt, "The text to continue");
+  input->add_option("--token-ids", arguments.token_ids, "As in 1,2,3. Makes exactly N tokens")
+      ->delimiter(',')
+      ->allow_extra_args(false);
+  app.add_option("--max-new-tokens", arguments.max_new_tokens)
+      ->check(CLI::Range(1, 1 << 24))
+      ->capture_default_str();
+  app.add_option("--max-memory", arguments.max_memory,
+                 "As in 0=10GiB,cpu=2GB. Default: what is free");
+  app.add_option("--dtype", arguments.dtype, "Default: the checkpoint's");
+  app.add_option("--compute-dtype", arguments.compute_dtype,
+                 "Convert weights to this as they are used");
+  app.add_flag("--mmap", arguments.mmap, "Use the file's pages instead of reading it");
+  app.add_flag("--json", arguments.json, "Print token ids and figures as JSON");
+  app.callback([&] { run(arguments); });
+}
+
+}  // namespace
+}  // namespace generate
+
+int main(int argc, char** argv) {
+  generate::Arguments arguments;
+  return terminal::run_program("bigtorch-generate", argc, argv,
+                               [&](CLI::App& app) { generate::define(app, arguments); });
+}
