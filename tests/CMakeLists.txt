@@ -1,0 +1,38 @@
+find_package(GTest REQUIRED)
+include(GoogleTest)
+
+add_executable(bigtorch_tests)
+target_include_directories(bigtorch_tests PRIVATE .)
+target_link_libraries(bigtorch_tests PRIVATE bigtorch::bigtorch nlohmann_json::nlohmann_json GTest::gtest)
+target_compile_definitions(bigtorch_tests PRIVATE BIGTORCH_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
+# The library is optimised. Doing so to the tests would double the build and save nothing.
+target_compile_options(bigtorch_tests PRIVATE -O0)
+target_precompile_headers(bigtorch_tests PRIVATE <torch/torch.h> <gtest/gtest.h> <nlohmann/json.hpp>)
+set_target_properties(bigtorch_tests PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+
+# add_test_group(NAME FOLDER...): the folders' files are compiled as one.
+function(add_test_group name)
+  list(TRANSFORM ARGN APPEND "/*.cpp" OUTPUT_VARIABLE patterns)
+  file(GLOB files CONFIGURE_DEPENDS ${patterns})
+  target_sources(bigtorch_tests PRIVATE ${files})
+  set_source_files_properties(${files} PROPERTIES UNITY_GROUP ${name})
+endfunction()
+
+add_test_group(model module plan init flat util)
+add_test_group(files checkpoint)
+add_test_group(runtime offload)
+add_test_group(devices support simulator device)
+
+if(BIGTORCH_BUILD_EXAMPLES)
+  add_test_group(files programs)
+  target_link_libraries(bigtorch_tests PRIVATE bigtorch_models)
+  target_compile_definitions(bigtorch_tests PRIVATE BIGTORCH_BIN_DIR="$<TARGET_FILE_DIR:bigtorch-cli>")
+  add_dependencies(bigtorch_tests bigtorch-cli bigtorch-generate)
+endif()
+
+gtest_discover_tests(bigtorch_tests DISCOVERY_TIMEOUT 120 TEST_FILTER "-Simulated*"
+                     PROPERTIES TIMEOUT 600)
+# The simulator displaces any real accelerator, so it gets processes of its own.
+gtest_discover_tests(bigtorch_tests DISCOVERY_TIMEOUT 120 TEST_FILTER "Device*:Simulated*"
+                     TEST_PREFIX simulated. EXTRA_ARGS --simulate
+                     PROPERTIES LABELS simulated TIMEOUT 600)

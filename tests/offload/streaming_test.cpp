@@ -1,0 +1,164 @@
+#include <torch/csrc/autograd/profiler_legacy.h>
+
+#include "support/models.h"
+#include "support/process.h"
+
+namespace bigtorch {
+namespace {
+
+/// 32 experts of which each token uses two, as separate modules or as one stacked tensor.
+struct Mixture : nn::Module {
+  static constexpr std::int64_t kWidth = 128;
+  static constexpr std::int64_t kExpertBytes = 4 * kWidth * 4 * kWidth * 2;
+
+  explicit Mixture(bool stacked) {
+    const ModulePtr experts = register_module("experts", group({}));
+    const auto weights = [&](nn::Module& owner, std::vector<std::int64_t> shape) {
+      shape.insert(shape.end(), {4 * kWidth, kWidth});
+      up.push_back(owner.register_parameter("up", torch::randn(shape) * 0.1));
+      down.push_back(owner.register_parameter("down", torch::randn(shape) * 0.1));
+    };
+    if (stacked) weights(*experts, {32});
+    for (int i = 0; !stacked && i < 32; ++i) weights(*experts->register_module(std::to_string(i), group({})), {});
+  }
+
+  at::Tensor forward(const at::Tensor& x) {
+    const at::Tensor chosen = std::get<1>(router(x).topk(2));
+    at::Tensor sum = shared(x);
+    for (int k = 0; k < 2; ++k) {
+      const int i = chosen[k].item<int>();
+      const auto of = [&](const std::vector<at::Tensor>& all) { return all.size() == 1 ? all[0][i] : all[i]; };
+      sum = sum + torch::linear(x, of(up)).relu().matmul(of(down));
+    }
+    return sum;
+  }
+
+  std::vector<at::Tensor> up, down;
+  nn::Linear router = register_module("router", nn::Linear(kWidth, 32));
+  nn::Linear shared = register_module("shared", nn::Linear(kWidth, kWidth));
+};
+
+}  // namespace
+
+TEST(Streaming, EachPassReadsTheStreamedSetOnceAndAheadOfUse) {
+  SavedMlp saved(256, 32);
+  const nn::Sequential model = saved.load(within(saved.size() / 2));
+  constexpr int kPasses = 40;
+  for (int pass = 0; pass < kPasses; ++pass) ASSERT_TRUE(saved.is_exact(model));
+  const Counters counters = saved.report.counters();
+  EXPECT_LE(counters.bytes_read, saved.report.streamed_bytes * (kPasses + 1));
+  EXPECT_GE(counters.bytes_read, (saved.report.streamed_bytes - saved.report.window_bytes) * kPasses);
+  EXPECT_EQ(counters.prefetch_misses, 0);
+  EXPECT_GT(counters.prefetch_hits, 0);
+}
+
+TEST(Streaming, AnotherOrderOfUseIsLearned) {
+  SavedMlp saved(256, 16);
+  const nn::Sequential model = saved.load({.device_map = {{"", "disk"}}, .max_memory = {{"cpu", "1MB"}}});
+  const auto backwards_by_two = [&](const nn::Sequential& layers) {
+    at::Tensor x = saved.input;
+    for (int i = 15; i > 0; i -= 2) x = layers->ptr<nn::LinearImpl>(i)->forward(x);
+    return x;
+  };
+  for (int pass = 0; pass < 3; ++pass) EXPECT_TRUE(identical(backwards_by_two(model), backwards_by_two(saved.reference)));
+  const Counters learned = saved.report.counters();
+  backwards_by_two(model);
+  EXPECT_EQ(saved.report.counters().prefetch_misses, learned.prefetch_misses);
+  EXPECT_EQ(saved.report.counters().bytes_wasted, learned.bytes_wasted);
+}
+
+TEST(Streaming, TheProcessStaysWithinTheBudget) {
+  SKIP_IF_SANITIZED();
+  SavedMlp saved(1536, 20);
+  const std::int64_t growth = memory_growth([&] {
+    const nn::Sequential model = saved.load(within("40MB"));
+    for (int pass = 0; pass < 3; ++pass) EXPECT_TRUE(saved.is_exact(model));
+  });
+  // The rest is code that is paged in as it first runs.
+  EXPECT_LT(growth, 40'000'000 + 12'000'000);
+}
+
+TEST(Streaming, ATableIsReadByRow) {
+  Saved<nn::Embedding> saved([] { return nn::Embedding(5000, 64); });
+  nn::Embedding model = saved.load(within("10kB"));
+  const at::Tensor tokens = torch::tensor({{4999, 3, 4}, {3, 0, 77}});
+  EXPECT_TRUE(identical(model(tokens), saved.reference(tokens)));
+  EXPECT_EQ(saved.report.counters().bytes_read, 5 * 64 * 4);
+  const auto picks = [&](const at::Tensor& w) {
+    return torch::cat({w.index({tokens[0] - 10}), w.index_select(0, tokens[1]), w[17].unsqueeze(0) * 1});
+  };
+  EXPECT_TRUE(identical(picks(model->weight), picks(saved.reference->weight)));
+  EXPECT_ERROR(model(torch::tensor({5000})), "5000", "out of range");
+}
+
+TEST(Streaming, OnlyTheExpertsInUseAreRead) {
+  for (const bool stacked : {false, true}) {
+    Saved<std::shared_ptr<Mixture>> saved([=] { return std::make_shared<Mixture>(stacked); });
+    const auto model = saved.load(within(saved.size() / 4));
+    EXPECT_FALSE(is_offloaded(model->shared->weight) || is_offloaded(model->router->weight));
+    constexpr int kTokens = 200;
+    for (const at::Tensor& x : torch::randn({kTokens, Mixture::kWidth}).unbind()) {
+      ASSERT_TRUE(identical(model->forward(x), saved.reference->forward(x)));
+    }
+    const std::int64_t per_token = saved.report.counters().bytes_read / kTokens;
+    EXPECT_LE(per_token, 2 * Mixture::kExpertBytes);
+    RecordProperty(stacked ? "stacked_bytes" : "separate_bytes", static_cast<int>(per_token));
+  }
+}
+
+TEST(Streaming, AWeightLargerThanTheBudgetRunsInRowBlocks) {
+  SavedMlp saved(512, 2);
+  nn::Sequential model = saved.load(within("100kB"));
+  for (const at::Tensor& x : {saved.input, saved.input[0], saved.input.unsqueeze(0)}) {
+    EXPECT_TRUE(close(model->forward(x), saved.reference->forward(x)));
+  }
+  EXPECT_TRUE(close(saved.input.mm(model->parameters()[0]), saved.input.mm(saved.reference->parameters()[0])));
+  EXPECT_LE(saved.report.counters().peak_bytes.at("cpu"), 100'000);
+  EXPECT_ERROR_OF(BudgetError, model->parameters()[0].sum(), "0.weight", "min_window");
+
+  Saved<nn::Conv2d> convolution([] { return nn::Conv2d(64, 64, 3); });
+  EXPECT_ERROR_OF(BudgetError, convolution.load(within("100kB")), "at least 147,");
+}
+
+TEST(Streaming, ComputeDtypeGivesFp32ArithmeticAtTheStoredSize) {
+  for (const auto stored : {at::kBFloat16, at::kHalf, at::kFloat8_e4m3fn}) {
+    Saved<nn::Sequential> saved([] {
+      return nn::Sequential(nn::Embedding(50, 700), nn::Linear(700, 900), nn::LayerNorm(nn::LayerNormOptions({900})), nn::Conv1d(3, 2, 1));
+    });
+    save_model(saved.reference, saved.folder, {.dtype = stored});
+    const at::Tensor tokens = torch::randint(50, {4, 3});
+    const at::Tensor expected = saved.load({})->forward(tokens);
+    for (LoadOptions options : {LoadOptions(), on_disk()}) {
+      options.compute_dtype = at::kFloat;
+      EXPECT_TRUE(close(saved.load(options)->forward(tokens), expected));
+      EXPECT_LT(saved.report.resident_bytes + saved.report.streamed_bytes, saved.size() * 51 / 100);
+    }
+  }
+}
+
+TEST(Streaming, AnInputThatNeedsAGradientWorksOrNamesThePinnedWeight) {
+  SavedMlp saved;
+  const auto gradient = [&](nn::Sequential model) {
+    const at::Tensor x = saved.input.clone().requires_grad_();
+    model->forward(x).sum().backward();
+    return x.grad();
+  };
+  const nn::Sequential roomy = saved.load({.device_map = {{"", "disk"}}, .min_window = "4MB"});
+  EXPECT_TRUE(identical(gradient(roomy), gradient(saved.reference)));
+  const nn::Sequential tight = saved.load(within("600kB"));
+  EXPECT_ERROR_OF(BudgetError, gradient(tight), "0.weight", "NoGradGuard");
+  EXPECT_TRUE(saved.is_exact(tight));
+}
+
+TEST(Streaming, WaitsShowInTheProfiler) {
+  SavedMlp saved;
+  const nn::Sequential model = saved.load(on_disk());
+  std::ostringstream trace;
+  {
+    const torch::autograd::profiler::RecordProfile profile(trace);
+    EXPECT_TRUE(saved.is_exact(model));
+  }
+  EXPECT_NE(trace.str().find("bigtorch::wait_for_weights"), std::string::npos);
+}
+
+}  // namespace bigtorch

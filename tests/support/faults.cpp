@@ -1,0 +1,69 @@
+#include "support/faults.h"
+
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <array>
+#include <cerrno>
+#include <cstdlib>
+#include <mutex>
+#include <utility>
+
+namespace faults {
+namespace {
+
+thread_local int allocations_left = 0;
+
+struct Hooks {
+  std::mutex mutex;
+  std::array<Hook, 2> of;
+};
+
+Hooks& hooks() {
+  static Hooks& all = *new Hooks;
+  return all;
+}
+
+void set_hook(Call call, Hook hook) {
+  const std::lock_guard lock(hooks().mutex);
+  hooks().of.at(static_cast<int>(call)) = std::move(hook);
+}
+
+bool fails(Call call, std::size_t& count) {
+  const std::lock_guard lock(hooks().mutex);
+  const Hook& hook = hooks().of.at(static_cast<int>(call));
+  const int error = hook ? hook(count) : 0;
+  if (error != 0) errno = error;
+  return error != 0;
+}
+
+}  // namespace
+
+Inject::Inject(Call call, Hook hook) : call_(call) { set_hook(call, std::move(hook)); }
+Inject::~Inject() { set_hook(call_, {}); }
+
+int fail_allocation(int number) { return std::exchange(allocations_left, number); }
+
+}  // namespace faults
+
+// NOLINTBEGIN(readability-inconsistent-declaration-parameter-name)
+extern "C" ssize_t pread(int fd, void* data, std::size_t count, off_t offset) {
+  return faults::fails(faults::Call::kRead, count) ? -1 : syscall(SYS_pread64, fd, data, count, offset);
+}
+
+extern "C" ssize_t pwrite(int fd, const void* data, std::size_t count, off_t offset) {
+  return faults::fails(faults::Call::kWrite, count) ? -1 : syscall(SYS_pwrite64, fd, data, count, offset);
+}
+// NOLINTEND(readability-inconsistent-declaration-parameter-name)
+
+// A sanitizer needs its own operator new.
+#if !defined(__SANITIZE_ADDRESS__) && !defined(__SANITIZE_THREAD__)
+void* operator new(std::size_t bytes) {
+  const bool fails = faults::allocations_left > 0 && --faults::allocations_left == 0;
+  void* data = fails ? nullptr : std::malloc(std::max<std::size_t>(bytes, 1));
+  if (data == nullptr) throw std::bad_alloc();
+  return data;
+}
+void operator delete(void* data) noexcept { std::free(data); }
+void operator delete(void* data, std::size_t /*bytes*/) noexcept { std::free(data); }
+#endif

@@ -1,0 +1,30 @@
+#pragma once
+
+// The test program has its own pread, pwrite and operator new, which the library then calls.
+
+#include <cstddef>
+#include <functional>
+
+namespace faults {
+
+/// Returns an errno to fail with, or 0. It may lower the count. Any thread calls it.
+using Hook = std::function<int(std::size_t& count)>;
+
+enum class Call { kRead, kWrite };
+
+class Inject {
+ public:
+  Inject(Call call, Hook hook);
+  ~Inject();
+  Inject(const Inject&) = delete;
+  Inject& operator=(const Inject&) = delete;
+
+ private:
+  Call call_;
+};
+
+/// This thread's allocation of that number, counted from now, throws. 0 for none. Returns how many
+/// were still to go.
+int fail_allocation(int number);
+
+}  // namespace faults
