@@ -68,7 +68,7 @@ TEST(Save, ShortAndInterruptedWritesAreFinished) {
 TEST(Save, OffloadedWeightsPassInBoundedMemory) {
   SKIP_IF_SANITIZED();
   SavedMlp saved(5000, 1);
-  const nn::Sequential model = saved.load(on_disk());
+  const nn::Sequential model = saved.load(within("10MB"));
   const TempFolder folder;
   EXPECT_LT(memory_growth([&] { save_model(model, folder, {.dtype = at::kDouble}); }), 60'000'000);
   EXPECT_TRUE(identical(Checkpoint(folder).at("0.weight").read(), saved.reference->parameters()[0].to(at::kDouble)));

@@ -73,7 +73,7 @@ TEST(Dispatch, WritesAndRawPointersThrow) {
   std::stringstream stream;
   EXPECT_ERROR_OF(std::exception, torch::save(model, stream), "save_model");
   model->train();
-  EXPECT_ERROR(model(torch::ones({2, 3})), "running_mean", "eval()");
+  EXPECT_ERROR(model(torch::ones({2, 3})), "batchnorm.", "eval()");
   model->eval();
   EXPECT_TRUE(computes_as_python(model));
 }

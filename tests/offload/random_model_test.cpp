@@ -99,7 +99,7 @@ TEST(RandomModels, GiveTheResidentOutputWithinBudgetInEveryGradMode) {
       const torch::AutoGradMode grad(pass % 3 == 0);
       const at::Tensor tokens = torch::randint(40, {1 + pass, 2});
       const at::Tensor output = model->forward(tokens);
-      ASSERT_TRUE(identical(output, resident->forward(tokens)));
+      ASSERT_TRUE(identical(output, resident->forward(tokens))) << to_json(saved.report.device_map);
       ASSERT_TRUE(close(output, saved.reference->forward(tokens), 1e-4));
     }
     for (const auto& [device, budget] : options.max_memory) EXPECT_LE(saved.report.counters().peak_bytes.at(device), budget);

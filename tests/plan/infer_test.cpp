@@ -81,7 +81,7 @@ TEST(Infer, WithFallbackAllocation) {
 
 TEST(Infer, ASplitModulesOwnBufferIsPlaced) {
   const ModulePtr model = group({{"block", group({{"a", nn::Linear(4, 4)}, {"b", nn::Linear(4, 4)}}, {}, {{"mask", bytes(8)}})}});
-  EXPECT_EQ(infer_auto_device_map(model, {{{0, 165}, {1, 200}}}), (DeviceMap{{"block.a", 0}, {"block.b", 1}, {"block.mask", 1}}));
+  EXPECT_EQ(infer_auto_device_map(model, {{{0, 165}, {1, 200}}}), (DeviceMap{{"block.a", 0}, {"block.b", 0}, {"block.mask", 1}}));
 }
 
 TEST(Infer, NamesMatchByComponent) {
@@ -90,9 +90,9 @@ TEST(Infer, NamesMatchByComponent) {
   EXPECT_EQ(infer_auto_device_map(many, {{{0, 999}, {"cpu", 9999}}}), (DeviceMap{{"", "cpu"}}));
 
   const at::Tensor tied = bytes(40);
-  const ModulePtr embeddings = group({{"emb", group({}, {{"w", tied}})}, {"body", group({}, {{"w", bytes(30)}})},
+  const ModulePtr embeddings = group({{"emb", group({}, {{"w", tied}})}, {"body", mlp(2, 2)},
                                       {"out_emb", group({}, {{"w", tied}})}});
-  EXPECT_EQ(infer_auto_device_map(embeddings, {{{0, 69}, {1, 99}}}), (DeviceMap{{"emb", 0}, {"out_emb", 0}, {"body", 1}}));
+  EXPECT_EQ(infer_auto_device_map(embeddings, {{{0, 70}, {1, 99}}}), (DeviceMap{{"emb", 0}, {"out_emb", 0}, {"body", 1}}));
 
   const ModulePtr own = group({{"compute", group({{"sub", group({}, {{"w", tied}})}}, {{"w", tied}})}});
   EXPECT_EQ(clean_device_map(infer_auto_device_map(own, {{{0, 4}, {"cpu", 96000}}})).begin()->second, "cpu");

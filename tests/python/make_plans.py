@@ -5,6 +5,7 @@ tests/plan/peer_test.cpp reads the lines. "map" is null where accelerate's answe
 """
 
 import collections
+import functools
 import json
 import logging
 import random
@@ -94,11 +95,12 @@ def make_case(seed):
         "clean_result": rng.random() < 0.8,
         "fallback_allocation": rng.random() < 0.25,
     }
+    infer = functools.partial(modeling.infer_auto_device_map, dtype=dtype and getattr(torch, dtype))
     try:
-        device_map = modeling.infer_auto_device_map(
-            model, dict(budgets), dtype=dtype and getattr(torch, dtype), **options
-        )
-        fault = fault_in(model, device_map, budgets, sizes)
+        device_map = infer(model, dict(budgets), **options)
+        # Cleaning can hide that a buffer was left out, and so was not counted.
+        unclean = infer(model, dict(budgets), **options | {"clean_result": False})
+        fault = fault_in(model, unclean, budgets, sizes)
     except (IndexError, AttributeError) as error:
         fault = type(error).__name__
     case = {"seed": seed, "tensors": tree.tensors, "root": tree.root, "dtype": dtype, **options}

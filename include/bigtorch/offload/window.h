@@ -49,7 +49,13 @@ class Window : public std::enable_shared_from_this<Window> {
    public:
     Reservation(std::shared_ptr<Window> window, const std::vector<Rows>& wanted, bool in_sequence)
         : running_{std::move(window), {}} {
-      running_.window->reserve(wanted, in_sequence, running_.slots, storages_);
+      try {
+running_.window->reserve(wanted, in_sequence, running_.slots, storages_);
+} catch (const CheckpointError&) {
+// The fault may be that of a prefetch, and over by now.
+running_.window->finish(std::exchange(running_.slots, {}));
+running_.window->reserve(wanted, in_sequence, running_.slots, storages_);
+}
     }
     [[nodiscard]] const std::vector<c10::Storage>& storages() const { return storages_; }
 
@@ -204,7 +210,8 @@ class Window : public std::enable_shared_from_this<Window> {
     const bool is_slice = rows != all_of(rows.weight) && !in_sequence;
     if (is_slice && cost.use == Use::kLookup) return;
     Rows& last = last_used_[std::this_thread::get_id()];
-    const bool enters_expert =
+    if (last == rows) return;
+const bool enters_expert =
         cost.branch >= 0 && (last.weight < 0 || weights_[last.weight].cost.branch != cost.branch);
     predictor_.observe(last, rows, is_slice || enters_expert, hit);
     last = rows;
