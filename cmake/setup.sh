@@ -3,6 +3,7 @@
 deps="$PWD/.deps"
 conda_torch=2.13.0
 pypi_torch=2.11.0
+small_packages=(nlohmann_json gtest cli11 pcre2 zlib)
 conda="$(command -v micromamba mamba conda | head -n 1 || true)"
 
 say() { echo "run: $*" >&2; }
@@ -77,14 +78,14 @@ set_up() {
   need "${CXX:-c++}" g++
   need make make
   need cmake cmake
-  local small=(nlohmann_json gtest cli11 pcre2 zlib) torch
+  local torch
   existing_libtorch
   if [[ -z "$torch" && -n "$conda" ]]; then
-    conda_env "$deps/conda" "libtorch=$conda_torch=cpu_*mkl*" "${small[@]}"
+    conda_env "$deps/conda" "libtorch=$conda_torch=cpu_*mkl*" "${small_packages[@]}"
     torch="$deps/conda"
     prefix_path="$torch"
   elif [[ -n "$conda" ]]; then
-    conda_env "$deps/small" "${small[@]}"
+    conda_env "$deps/small" "${small_packages[@]}"
     prefix_path="$torch;$deps/small"
   else
     distribution_packages nlohmann-json3-dev libgtest-dev libcli11-dev libpcre2-dev zlib1g-dev

@@ -1,4 +1,4 @@
-find_package(CLI11 2 REQUIRED)
+find_package(CLI11 2 REQUIRED GLOBAL)
 find_path(PCRE2_INCLUDE_DIR pcre2.h REQUIRED)
 find_library(PCRE2_LIBRARY pcre2-8 REQUIRED)
 
@@ -19,3 +19,5 @@ target_link_libraries(bigtorch-cli PRIVATE bigtorch::bigtorch nlohmann_json::nlo
 if(BIGTORCH_INSTALL)
   install(TARGETS bigtorch-generate bigtorch-cli)
 endif()
+
+add_subdirectory(short)

@@ -23,6 +23,12 @@ add_test_group(files checkpoint)
 add_test_group(runtime offload)
 add_test_group(devices support simulator device)
 
+# The manual's snippets are compiled, each as the body of a function.
+include(docs/Snippets.cmake)
+file(GLOB pages CONFIGURE_DEPENDS "${PROJECT_SOURCE_DIR}/docs/*.md")
+write_snippets(snippets.cpp "#include \"docs/context.h\"\n" "SNIPPET {" "}" ${pages})
+target_sources(bigtorch_tests PRIVATE "${CMAKE_CURRENT_BINARY_DIR}/snippets.cpp")
+
 if(BIGTORCH_BUILD_EXAMPLES)
   add_test_group(files programs)
   target_link_libraries(bigtorch_tests PRIVATE bigtorch_models)

@@ -1,6 +1,6 @@
 #pragma once
 
-// The figures of one generation, as benchmarks/peers/generate.py defines them.
+// The figures of one generation, as benchmarks/peer_generate.py defines them.
 
 #include <sys/resource.h>
 

@@ -5,14 +5,17 @@ namespace bigtorch {
 
 TEST(Folders, StandardNamesComeFirstAndNothingIsGuessed) {
   const TempFolder folder;
-  const auto add = [&](const char* name) { fs::copy(fixture("sample/plain.safetensors"), folder / name); };
+  const auto add = [&](const char* name) {
+    fs::copy(fixture("sample/plain.safetensors"), folder / name);
+  };
   folder.write("training_args.bin", "not weights");
   EXPECT_ERROR(Checkpoint(folder), "no weights file");
   add("consolidated.safetensors");
   EXPECT_EQ(Checkpoint(folder).path().filename(), "consolidated.safetensors");
   add("model.fp16.safetensors");
   EXPECT_ERROR(Checkpoint(folder), "consolidated.safetensors, model.fp16.safetensors");
-  for (const char* name : {"pytorch_model.bin", "diffusion_pytorch_model.safetensors", "model.safetensors"}) {
+  for (const char* name :
+       {"pytorch_model.bin", "diffusion_pytorch_model.safetensors", "model.safetensors"}) {
     add(name);
     EXPECT_EQ(Checkpoint(folder).path().filename(), name);
   }
@@ -21,7 +24,8 @@ TEST(Folders, StandardNamesComeFirstAndNothingIsGuessed) {
 TEST(Folders, AnIndexPassesAsEditorsSaveIt) {
   const TempFolder folder;
   fs::copy(fixture("sample/plain.safetensors"), folder / "a");
-  const std::string json = "\r\n{\r\n\t\"weight_map\": {\"steps\": \".\\/a\"},\r\n\"metadata\": {\"n\": 1.5e3}}\r\n";
+  const std::string json =
+      "\r\n{\r\n\t\"weight_map\": {\"steps\": \".\\/a\"},\r\n\"metadata\": {\"n\": 1.5e3}}\r\n";
   std::string little = "\xFF\xFE";
   std::string big = "\xFE\xFF";
   for (const char letter : json) {
@@ -50,9 +54,11 @@ TEST(Folders, TheIndexDecides) {
 TEST(Folders, AnIndexCannotLeaveItsFolder) {
   const TempFolder folder;
   const fs::path outside = folder.save(sample()) / "model.safetensors";
-  for (const std::string& json : {std::string(R"({"steps": "../model.safetensors"})"), R"({"steps": ")" + outside.string() + "\"}",
-                                  R"({"w": {"weight_name": "steps", "safetensors_file": ")" + outside.string() + "\"}}",
-                                  std::string(R"({"../w": {"dtype": "int8", "shape": []}})")}) {
+  for (const std::string& json :
+       {std::string(R"({"steps": "../model.safetensors"})"),
+        R"({"steps": ")" + outside.string() + "\"}",
+        R"({"w": {"weight_name": "steps", "safetensors_file": ")" + outside.string() + "\"}}",
+        std::string(R"({"../w": {"dtype": "int8", "shape": []}})")}) {
     EXPECT_ERROR(Checkpoint(folder.write("inner/index.json", json)), "outside its folder");
   }
 }
@@ -66,7 +72,8 @@ TEST(Folders, AHubIdResolvesThroughTheCachesSymlinks) {
   fs::create_directories(repository / "snapshots/abc123");
   fs::create_symlink("../../blobs/1", repository / "snapshots/abc123/model.safetensors.index.json");
   fs::create_symlink("../../blobs/2", repository / "snapshots/abc123/part.safetensors");
-  const auto environment = patch_environment({{"HF_HUB_CACHE", ""}, {"HF_HOME", home.path.string()}});
+  const auto environment =
+      patch_environment({{"HF_HUB_CACHE", ""}, {"HF_HOME", home.path.string()}});
   EXPECT_EQ(load_state_dict("org/name").at("steps").item<int>(), 7);
   EXPECT_ERROR(Checkpoint("org/other"), "org/other", "cache");
 }

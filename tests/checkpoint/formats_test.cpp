@@ -17,22 +17,29 @@ TEST(Formats, EveryDtypeKeepsItsBytes) {
   const at::Tensor raw = torch::arange(16, at::kByte);
   const TempFolder rewritten;
   save_tensors(Checkpoint(fixture("dtypes.pt")).tensors(), rewritten);
-  for (const fs::path& file : {fixture("dtypes.safetensors"), fixture("dtypes.pt"), rewritten.path}) {
+  for (const fs::path& file :
+       {fixture("dtypes.safetensors"), fixture("dtypes.pt"), rewritten.path}) {
     const StateDict tensors = load_state_dict(file);
     EXPECT_EQ(tensors.size(), 20U);
     for (const auto& [name, tensor] : tensors) {
-      EXPECT_TRUE(identical(tensor, name == "bool" ? raw.remainder(2).eq(1) : raw.view(parse_dtype(name)))) << name;
+      EXPECT_TRUE(
+          identical(tensor, name == "bool" ? raw.remainder(2).eq(1) : raw.view(parse_dtype(name))))
+          << name;
     }
   }
 }
 
 TEST(Formats, SharedStoragesOffsetsAndStrides) {
   const at::Tensor base = torch::arange(24.0).view({4, 6});
-  const StateDict views{{"base", base}, {"t", base.t()}, {"part", base.slice(0, 1).slice(1, 0, 6, 2)}, {"wide", base[0].expand({3, 6})}};
+  const StateDict views{{"base", base},
+                        {"t", base.t()},
+                        {"part", base.slice(0, 1).slice(1, 0, 6, 2)},
+                        {"wide", base[0].expand({3, 6})}};
   for (const char* file : {"views.pt", "views_legacy.pt"}) {
     EXPECT_TRUE(identical(load_state_dict(fixture(file)), views));
-    EXPECT_TRUE(identical(Checkpoint(fixture(file)).at("t").narrow(0, 2, 3).narrow(1, 1, 2).read(at::kDouble),
-                          base.t().narrow(0, 2, 3).narrow(1, 1, 2).to(at::kDouble)));
+    EXPECT_TRUE(identical(
+        Checkpoint(fixture(file)).at("t").narrow(0, 2, 3).narrow(1, 1, 2).read(at::kDouble),
+        base.t().narrow(0, 2, 3).narrow(1, 1, 2).to(at::kDouble)));
   }
 }
 
@@ -59,7 +66,8 @@ TEST(Formats, LibTorchsOwnArchives) {
   const TempFolder folder;
   torch::save(model, (folder / "model.pt").string());
   EXPECT_TRUE(identical(load_state_dict(folder), state_dict(model)));
-  EXPECT_TRUE(identical(load_state_dict(fixture("model_for_test/script.pt")), load_state_dict(fixture("model_for_test/pt_model.bin"))));
+  EXPECT_TRUE(identical(load_state_dict(fixture("model_for_test/script.pt")),
+                        load_state_dict(fixture("model_for_test/pt_model.bin"))));
 }
 
 TEST(Formats, AcceleratesOffloadFolder) {
@@ -73,7 +81,8 @@ TEST(Formats, AcceleratesOffloadFolder) {
   EXPECT_ERROR(Checkpoint(folder), "layer.weight.dat", "truncated");
 
   fs::copy(fixture("sample/plain.safetensors"), folder);
-  folder.write("index.json", R"({"w": {"safetensors_file": "plain.safetensors", "weight_name": "steps"}})");
+  folder.write("index.json",
+               R"({"w": {"safetensors_file": "plain.safetensors", "weight_name": "steps"}})");
   EXPECT_TRUE(identical(load_state_dict(folder), {{"w", torch::tensor(7)}}));
 }
 
@@ -84,7 +93,8 @@ TEST(Formats, WhatIsNotACheckpointIsNamed) {
       {"LFS", "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 5\n"},
       {"HTML", "\n<!DOCTYPE html>\n<html></html>"},
       {"GGUF", "GGUF and more bytes"}};
-  for (const auto& file : files) EXPECT_ERROR(Checkpoint(folder.write("w.bin", file.second)), "w.bin", file.first);
+  for (const auto& file : files)
+    EXPECT_ERROR(Checkpoint(folder.write("w.bin", file.second)), "w.bin", file.first);
   EXPECT_ERROR(Checkpoint(folder / "absent.bin"), "absent.bin", "does not exist");
 }
 
@@ -100,8 +110,10 @@ TEST(Formats, EveryTruncationIsFoundInTheHeaders) {
 
 TEST(Formats, SafetensorsDefects) {
   const TempFolder folder;
-  const auto entry = [](const std::string& name, int begin, int end, const std::string& shape = "[2]", const std::string& dtype = "U8") {
-    return c10::str('"', name, R"(":{"dtype":")", dtype, R"(","shape":)", shape, R"(,"data_offsets":[)", begin, ",", end, "]}");
+  const auto entry = [](const std::string& name, int begin, int end,
+                        const std::string& shape = "[2]", const std::string& dtype = "U8") {
+    return c10::str('"', name, R"(":{"dtype":")", dtype, R"(","shape":)", shape,
+                    R"(,"data_offsets":[)", begin, ",", end, "]}");
   };
   const std::map<std::string, std::string> headers{
       {"overlaps", entry("a", 0, 2) + "," + entry("b", 1, 3)},
@@ -115,9 +127,12 @@ TEST(Formats, SafetensorsDefects) {
       {"'\\x1b[2J'", entry("\\u001b[2J", 0, 4)},
       {"not valid JSON", "\"a\":"}};
   for (const auto& header : headers) {
-    EXPECT_ERROR(Checkpoint(folder.write("m.safetensors", safetensors_file("{" + header.second + "}", "abcd"))), "m.safetensors", header.first);
+    EXPECT_ERROR(Checkpoint(folder.write("m.safetensors",
+                                         safetensors_file("{" + header.second + "}", "abcd"))),
+                 "m.safetensors", header.first);
   }
-  const auto unaligned = folder.write("m.safetensors", safetensors_file("{" + entry("a", 0, 4, "[]", "I32") + "} ", "\1\1\1\1"));
+  const auto unaligned = folder.write(
+      "m.safetensors", safetensors_file("{" + entry("a", 0, 4, "[]", "I32") + "} ", "\1\1\1\1"));
   EXPECT_EQ(Checkpoint(unaligned).at("a").read().item<int>(), 0x01010101);
 }
 
@@ -133,7 +148,8 @@ TEST(Formats, AbsurdClaimsAreRefusedInLittleMemory) {
       folder.write("string", legacy + "\x8d" + std::string(8, '\x7f')),
       folder.write("tuples", legacy + ")" + std::string(10'000'000, '\x85'))};
   for (const auto& file : files) {
-    EXPECT_LT(memory_growth([&] { EXPECT_ERROR(Checkpoint(file), file.string()); }), 200'000'000) << file;
+    EXPECT_LT(memory_growth([&] { EXPECT_ERROR(Checkpoint(file), file.string()); }), 200'000'000)
+        << file;
   }
 }
 

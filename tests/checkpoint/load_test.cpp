@@ -19,8 +19,9 @@ TEST(Load, LoadCheckpointInModelDiskOffload) {
     ModelForTest model;
     model->eval();
     const DeviceMap map{{"linear1", "cpu"}, {"batchnorm", "disk"}, {"linear2", "cpu"}};
-    load_checkpoint_in_model(model, fixture("model_for_test/pt_model.bin"),
-                             {.device_map = map, .offload_folder = folder, .offload_buffers = offload_buffers});
+    load_checkpoint_in_model(
+        model, fixture("model_for_test/pt_model.bin"),
+        {.device_map = map, .offload_folder = folder, .offload_buffers = offload_buffers});
     EXPECT_TRUE(model->linear1->weight.is_cpu() && model->linear2->weight.is_cpu());
     EXPECT_TRUE(model->batchnorm->weight.is_meta());
     EXPECT_EQ(model->batchnorm->running_mean.is_meta(), offload_buffers);
@@ -34,7 +35,8 @@ TEST(Load, LoadCheckpointInModelDiskOffload) {
 TEST(Load, DtypeLeavesIntegersTablesAndKeptModules) {
   ModelForTest model;
   const at::Tensor table = model->register_buffer("table", torch::arange(8.0));
-  load_checkpoint_in_model(model, fixture("model_for_test/pt_model.bin"), {.dtype = at::kHalf, .keep_in_fp32_modules = {"linear2", "near1"}});
+  load_checkpoint_in_model(model, fixture("model_for_test/pt_model.bin"),
+                           {.dtype = at::kHalf, .keep_in_fp32_modules = {"linear2", "near1"}});
   EXPECT_EQ(model->linear1->weight.scalar_type(), at::kHalf);
   EXPECT_EQ(model->linear2->weight.scalar_type(), at::kFloat);
   EXPECT_EQ(model->batchnorm->num_batches_tracked.scalar_type(), at::kLong);
@@ -63,7 +65,8 @@ TEST(Load, AnOverflowInACastNamesTheTensor) {
   const TempFolder folder;
   const ModulePtr model = group({}, {{"w", torch::zeros({2})}});
   LoadOptions options{.dtype = at::kHalf};
-  load_checkpoint_and_dispatch(model, folder.save({{"w", torch::tensor({-INFINITY, 65504.F})}}), options);
+  load_checkpoint_and_dispatch(model, folder.save({{"w", torch::tensor({-INFINITY, 65504.F})}}),
+                               options);
   folder.save({{"w", torch::tensor({-INFINITY, 7e4F})}});
   EXPECT_ERROR(load_checkpoint_and_dispatch(model, folder, options), "'w'", "overflows float16");
   options.device_map = {{"", "disk"}};
@@ -75,14 +78,21 @@ TEST(Load, AnyFailureLeavesTheModelAsItWas) {
   SavedMlp saved;
   const TempFolder other;
   save_model(mlp(256, 8), other, {.max_shard_size = "1MB"});
-  const auto load = [&](const LoadOptions& options) { load_checkpoint_and_dispatch(saved.reference, other, options); };
+  const auto load = [&](const LoadOptions& options) {
+    load_checkpoint_and_dispatch(saved.reference, other, options);
+  };
 
   EXPECT_ERROR_OF(BudgetError, load(within(100)), "budget for device cpu is 100", "at least");
   EXPECT_ERROR(load({.device_map = {{"", 100}}}), "device 100");
-  EXPECT_ERROR_OF(Cancelled, load({.progress = [](std::int64_t done, std::int64_t total) { return done < total / 2; }}), "cancelled");
+  EXPECT_ERROR_OF(
+      Cancelled,
+      load({.progress = [](std::int64_t done, std::int64_t total) { return done < total / 2; }}),
+      "cancelled");
   {
     int large_reads = 0;
-    const faults::Inject fault(faults::Call::kRead, [&](std::size_t& count) { return count > 100'000 && ++large_reads > 4 ? EIO : 0; });
+    const faults::Inject fault(faults::Call::kRead, [&](std::size_t& count) {
+      return count > 100'000 && ++large_reads > 4 ? EIO : 0;
+    });
     EXPECT_ERROR(load({}), "safetensors", "Input/output error");
   }
   fs::resize_file(other / "model-00003-of-00003.safetensors", 5000);

@@ -18,7 +18,8 @@ StateDict prefixed(const std::string& prefix, StateDict others = {}) {
   return others;
 }
 
-LoadReport load_tensors(ModuleRef model, const StateDict& tensors, const LoadOptions& options = {}) {
+LoadReport load_tensors(ModuleRef model, const StateDict& tensors,
+                        const LoadOptions& options = {}) {
   return load_checkpoint_and_dispatch(model, TempFolder().save(tensors), options);
 }
 
@@ -28,7 +29,8 @@ TEST(Match, MissingParametersAreAllListed) {
   const ModelForTest model;
   const StateDict before = get_state_dict_offloaded_model(model);
   const StateDict file = without(trained(), {"linear1.bias", "linear2.weight"});
-  EXPECT_ERROR_OF(CheckpointError, load_tensors(model, file), "linear1.bias, linear2.weight", "tie_parameters");
+  EXPECT_ERROR_OF(CheckpointError, load_tensors(model, file), "linear1.bias, linear2.weight",
+                  "tie_parameters");
   EXPECT_TRUE(identical(state_dict(model), before));
 
   const LoadReport report = load_tensors(model, file, {.allow_missing = {"linear*"}});
@@ -50,23 +52,30 @@ TEST(Match, OnlyAComputedBufferMayBeMissing) {
     EXPECT_ERROR(load([] { return torch::ones({8}); }), "tensors: b.");
     EXPECT_ERROR(load([] { return torch::randn({32, 8}) * 0.1; }), "tensors: b.");
   }
-  EXPECT_ERROR(load_tensors(empty_model_for_test(), without(trained(), {"batchnorm.running_var"})), "running_var");
-  EXPECT_NO_THROW(load_tensors(empty_model_for_test(), without(trained(), {"batchnorm.num_batches_tracked"})));
+  EXPECT_ERROR(load_tensors(empty_model_for_test(), without(trained(), {"batchnorm.running_var"})),
+               "running_var");
+  EXPECT_NO_THROW(
+      load_tensors(empty_model_for_test(), without(trained(), {"batchnorm.num_batches_tracked"})));
 }
 
 TEST(Match, OnePrefixChangeIsMadeAndReported) {
   for (const std::string prefix : {"module.", "_orig_mod.", "module._orig_mod.", "base."}) {
     ModelForTest model = empty_model_for_test();
-    EXPECT_EQ(load_tensors(model, prefixed(prefix)).prefix_change, "removed the prefix '" + prefix + "'");
+    EXPECT_EQ(load_tensors(model, prefixed(prefix)).prefix_change,
+              "removed the prefix '" + prefix + "'");
     EXPECT_TRUE(computes_as_python(model));
   }
-  EXPECT_EQ(load_tensors(group({{"base", ModelForTest()}}), trained()).prefix_change, "added the prefix 'base.'");
+  EXPECT_EQ(load_tensors(group({{"base", ModelForTest()}}), trained()).prefix_change,
+            "added the prefix 'base.'");
 }
 
 TEST(Match, ADoubtfulPrefixIsOnlySuggested) {
-  EXPECT_ERROR(load_tensors(ModelForTest(), prefixed("a.", prefixed("b."))), "several parts", "rename(\"a.*\"");
-  EXPECT_ERROR(load_tensors(group({{"encoder", ModelForTest()}}), prefixed("decoder.")), R"(rename("decoder.*", "encoder.*"))");
-  EXPECT_ERROR(load_tensors(ModelForTest(), without(prefixed("net."), {"net.linear2.bias"})), "5 of 6");
+  EXPECT_ERROR(load_tensors(ModelForTest(), prefixed("a.", prefixed("b."))), "several parts",
+               "rename(\"a.*\"");
+  EXPECT_ERROR(load_tensors(group({{"encoder", ModelForTest()}}), prefixed("decoder.")),
+               R"(rename("decoder.*", "encoder.*"))");
+  EXPECT_ERROR(load_tensors(ModelForTest(), without(prefixed("net."), {"net.linear2.bias"})),
+               "5 of 6");
 }
 
 TEST(Match, AWrongShapeOrKindIsFoundAtLoadEvenOnDisk) {
@@ -74,7 +83,8 @@ TEST(Match, AWrongShapeOrKindIsFoundAtLoadEvenOnDisk) {
   file.set("linear2.weight", torch::zeros({4, 5}));
   file.set("linear1.bias", torch::zeros({4}, at::kChar));
   const ModelForTest model = empty_model_for_test();
-  EXPECT_ERROR(load_tensors(model, file, on_disk()), "'linear2.weight' has shape [4, 5]", "[5, 4]", "'linear1.bias' is int8");
+  EXPECT_ERROR(load_tensors(model, file, on_disk()), "'linear2.weight' has shape [4, 5]", "[5, 4]",
+               "'linear1.bias' is int8");
   EXPECT_TRUE(model->linear1->weight.is_meta());
 }
 
@@ -87,7 +97,8 @@ TEST(Match, EitherNameFillsATieAndTwoValuesAreAnError) {
     return state_dict(model);
   };
   const StateDict both{{"a", value}, {"b", value}};
-  for (const StateDict& file : {without(both, {"a"}), without(both, {"b"}), both}) EXPECT_TRUE(identical(load(file), both));
+  for (const StateDict& file : {without(both, {"a"}), without(both, {"b"}), both})
+    EXPECT_TRUE(identical(load(file), both));
   EXPECT_ERROR(load({{"a", value}, {"b", value + 1}}), "'a' and 'b'", "different values");
 }
 
@@ -96,32 +107,47 @@ TEST(Match, UnexpectedKeysAreReportedOrRefused) {
   file.set("foo", torch::rand({4, 5}));
   EXPECT_EQ(load_tensors(ModelForTest(), file).unused_keys, Names{"foo"});
   EXPECT_ERROR(load_tensors(ModelForTest(), file, {.strict = true}), "foo");
-  EXPECT_NO_THROW(load_tensors(ModelForTest(), file, {.strict = true, .rules = {rules::ignore("f*")}}));
+  EXPECT_NO_THROW(
+      load_tensors(ModelForTest(), file, {.strict = true, .rules = {rules::ignore("f*")}}));
 }
 
 TEST(Match, AQuantisedWeightIsNotLoadedWithoutItsScale) {
-  const StateDict file{{"w", torch::ones({2}).to(at::kFloat8_e4m3fn)}, {"w_scale", torch::ones({1})}};
+  const StateDict file{{"w", torch::ones({2}).to(at::kFloat8_e4m3fn)},
+                       {"w_scale", torch::ones({1})}};
   EXPECT_ERROR(load_tensors(group({}, {{"w", torch::ones({2})}}), file), "quantised", "w_scale");
 }
 
 TEST(Match, RulesWorkOnResidentAndStreamedWeights) {
   const auto parts = torch::rand({7, 300, 256}).unbind();
-  const StateDict file{{"old.3.w", parts[0]}, {"conv", parts[1]}, {"q", parts[2]}, {"k", parts[3]},
-                       {"e0", parts[4]}, {"e1", parts[5]}, {"fused", parts[6]}, {"junk", bytes(1)}};
-  const StateDict expected{{"new3", parts[0]}, {"conv", parts[1].t()}, {"qk", torch::cat({parts[2], parts[3]}, 1)},
-                           {"stack", torch::stack({parts[4], parts[5]})}, {"left", parts[6].slice(1, 0, 6)}, {"right", parts[6].slice(1, 6)}};
+  const StateDict file{{"old.3.w", parts[0]}, {"conv", parts[1]}, {"q", parts[2]},
+                       {"k", parts[3]},       {"e0", parts[4]},   {"e1", parts[5]},
+                       {"fused", parts[6]},   {"junk", bytes(1)}};
+  const StateDict expected{{"new3", parts[0]},
+                           {"conv", parts[1].t()},
+                           {"qk", torch::cat({parts[2], parts[3]}, 1)},
+                           {"stack", torch::stack({parts[4], parts[5]})},
+                           {"left", parts[6].slice(1, 0, 6)},
+                           {"right", parts[6].slice(1, 6)}};
   for (LoadOptions options : {LoadOptions(), on_disk()}) {
     options.strict = true;
-    options.rules = {rules::rename("old.*.w", "new*"), rules::transpose("conv"), rules::concatenate({"q", "k"}, "qk", 1),
-                     rules::stack({"e0", "e1"}, "stack"), rules::split("fused", {"left", "right"}, 1, {6, 250}), rules::ignore("junk")};
-    const ModulePtr model = group({}, recursively_apply([](const at::Tensor& t) { return torch::zeros(t.sizes()); }, expected));
+    options.rules = {rules::rename("old.*.w", "new*"),
+                     rules::transpose("conv"),
+                     rules::concatenate({"q", "k"}, "qk", 1),
+                     rules::stack({"e0", "e1"}, "stack"),
+                     rules::split("fused", {"left", "right"}, 1, {6, 250}),
+                     rules::ignore("junk")};
+    const ModulePtr model = group(
+        {},
+        recursively_apply([](const at::Tensor& t) { return torch::zeros(t.sizes()); }, expected));
     load_tensors(model, file, options);
-    for (const auto& [name, tensor] : state_dict(model)) EXPECT_TRUE(identical(tensor * 1, expected.at(name))) << name;
+    for (const auto& [name, tensor] : state_dict(model))
+      EXPECT_TRUE(identical(tensor * 1, expected.at(name))) << name;
   }
 }
 
 TEST(Match, ARuleThatCannotApplyNamesItsTensor) {
-  const LazyTensors file{{"q", LazyTensor(torch::ones({3, 2}))}, {"k", LazyTensor(torch::ones({3, 4}))}};
+  const LazyTensors file{{"q", LazyTensor(torch::ones({3, 2}))},
+                         {"k", LazyTensor(torch::ones({3, 4}))}};
   EXPECT_ERROR(apply_rules({rules::concatenate({"q", "v"}, "x")}, file), "'v' is missing");
   EXPECT_ERROR(apply_rules({rules::concatenate({"q", "k"}, "x")}, file), "'q'", "[3, 4]");
   EXPECT_ERROR(apply_rules({rules::split("q", {"a", "b"})}, file), "'q'", "length of 3");

@@ -14,7 +14,9 @@ TEST(Save, ShardsHaveAnIndexAndATieIsWrittenOnce) {
   tie_parameters(model, "0.weight", "3.weight");
   const TempFolder folder;
   save_model(model, folder, {.max_shard_size = 900});
-  EXPECT_EQ(folder.list(), (Names{"model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors", "model.safetensors.index.json"}));
+  EXPECT_EQ(folder.list(),
+            (Names{"model-00001-of-00002.safetensors", "model-00002-of-00002.safetensors",
+                   "model.safetensors.index.json"}));
   EXPECT_TRUE(identical(load_state_dict(folder), named_module_tensors(model, {.recurse = true})));
   EXPECT_ERROR(save_model(empty_model_for_test(), folder), "linear1.weight", "no data");
 }
@@ -34,7 +36,9 @@ TEST(Save, OverTheCheckpointThatTheModelStreamsFrom) {
 TEST(Save, AFullDiskDamagesNothingAndLeavesNothing) {
   SavedMlp saved;
   for (const int writes : {0, 3, 12}) {
-    const faults::Inject fault(faults::Call::kWrite, [left = writes](std::size_t&) mutable { return left-- > 0 ? 0 : ENOSPC; });
+    const faults::Inject fault(faults::Call::kWrite, [left = writes](std::size_t&) mutable {
+      return left-- > 0 ? 0 : ENOSPC;
+    });
     EXPECT_ERROR(save_model(mlp(256, 8), saved.folder, {.max_shard_size = "1MB"}), "No space left");
     EXPECT_EQ(saved.folder.list(), Names{"model.safetensors"});
   }
@@ -45,7 +49,9 @@ TEST(Save, ACrashDamagesNothingAndTheNextSaveCleansUp) {
   SavedMlp saved;
   const pid_t child = fork();
   if (child == 0) {
-    const auto crash = [](std::int64_t done, std::int64_t total) { return done < total || raise(SIGKILL) != 0; };
+    const auto crash = [](std::int64_t done, std::int64_t total) {
+      return done < total || raise(SIGKILL) != 0;
+    };
     save_tensors({{"other", LazyTensor(saved.input)}}, saved.folder, {.progress = crash});
     std::_Exit(0);
   }
@@ -71,24 +77,29 @@ TEST(Save, OffloadedWeightsPassInBoundedMemory) {
   const nn::Sequential model = saved.load(within("10MB"));
   const TempFolder folder;
   EXPECT_LT(memory_growth([&] { save_model(model, folder, {.dtype = at::kDouble}); }), 60'000'000);
-  EXPECT_TRUE(identical(Checkpoint(folder).at("0.weight").read(), saved.reference->parameters()[0].to(at::kDouble)));
+  EXPECT_TRUE(identical(Checkpoint(folder).at("0.weight").read(),
+                        saved.reference->parameters()[0].to(at::kDouble)));
 }
 
 TEST(Save, OffloadStateDictWritesWhatAccelerateDoes) {
   const TempFolder folder;
   offload_state_dict(folder, load_state_dict(fixture("offload")));
-  EXPECT_EQ(folder.list(), (Names{"index.json", "layer.bias.dat", "layer.weight.dat", "steps.dat"}));
+  EXPECT_EQ(folder.list(),
+            (Names{"index.json", "layer.bias.dat", "layer.weight.dat", "steps.dat"}));
   for (const auto& name : folder.list()) {
     const std::string ours = read_bytes(folder / name);
     const std::string theirs = read_bytes(fixture("offload") / name);
-    EXPECT_TRUE(name == "index.json" ? nlohmann::json::parse(ours) == nlohmann::json::parse(theirs) : ours == theirs) << name;
+    EXPECT_TRUE(name == "index.json" ? nlohmann::json::parse(ours) == nlohmann::json::parse(theirs)
+                                     : ours == theirs)
+        << name;
   }
   EXPECT_ERROR(offload_state_dict(folder, {{"../x", bytes(1)}}), "'../x'");
 }
 
 TEST(Save, OffloadWeightKeepsEachDtype) {
   const TempFolder folder;
-  for (const auto dtype : {at::kHalf, at::kFloat, at::kBFloat16, at::kFloat8_e4m3fn, at::kFloat8_e5m2}) {
+  for (const auto dtype :
+       {at::kHalf, at::kFloat, at::kBFloat16, at::kFloat8_e4m3fn, at::kFloat8_e5m2}) {
     const StateDict tensors{{"weight", torch::randn({2, 3}).to(dtype)}};
     offload_state_dict(folder, tensors);
     EXPECT_TRUE(identical(load_state_dict(folder), tensors));

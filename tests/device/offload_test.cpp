@@ -1,5 +1,5 @@
-// Each Device test runs on the simulator, and on CUDA where there is a GPU. Simulated tests also set
-// or read what only the simulator has.
+// Each Device test runs on the simulator, and on CUDA where there is a GPU. Simulated tests also
+// set or read what only the simulator has.
 
 #include <c10/core/StreamGuard.h>
 #include <c10/util/ScopeExit.h>
@@ -45,7 +45,8 @@ TEST(Device, GpuRamAndDiskWorkTogether) {
     EXPECT_GT(bytes, 256 * 256 * 4);
     EXPECT_TRUE(device.is_disk() || bytes <= kThreeTiers.max_memory.at(device));
   }
-  saved.expect_exact(saved.load({.device_map = "sequential", .max_memory = kThreeTiers.max_memory}));
+  saved.expect_exact(
+      saved.load({.device_map = "sequential", .max_memory = kThreeTiers.max_memory}));
 }
 
 TEST(Device, CpuAndDiskOffload) {
@@ -67,8 +68,13 @@ TEST(Device, CastsHappenOnTheWay) {
   save_model(saved.reference, saved.folder, {.dtype = at::kBFloat16});
   const at::Tensor expected = saved.load({.device_map = {{"", "cpu"}}})->forward(saved.input);
   EXPECT_TRUE(close(saved.load(kThreeTiers)->forward(saved.input), expected, 1e-4));
-  EXPECT_TRUE(close(saved.load({.max_memory = {{0, "900kB"}, {"cpu", "400kB"}}, .compute_dtype = at::kFloat})->forward(saved.input), expected, 1e-4));
-  EXPECT_TRUE(close(saved.load({.max_memory = {{0, "100kB"}, {"cpu", "1MB"}}})->forward(saved.input), expected, 1e-4));
+  EXPECT_TRUE(close(
+      saved.load({.max_memory = {{0, "900kB"}, {"cpu", "400kB"}}, .compute_dtype = at::kFloat})
+          ->forward(saved.input),
+      expected, 1e-4));
+  EXPECT_TRUE(
+      close(saved.load({.max_memory = {{0, "100kB"}, {"cpu", "1MB"}}})->forward(saved.input),
+            expected, 1e-4));
 }
 
 TEST(Device, ThreadsOnTheirOwnStreams) {
@@ -88,8 +94,9 @@ TEST(Device, ThreadsOnTheirOwnStreams) {
 TEST(Device, ActivationsFollowWeightsAcrossGpus) {
   REQUIRE_ACCELERATORS(2);
   ModelForTest model = empty_model_for_test();
-  load_checkpoint_and_dispatch(model, fixture("model_for_test/pt_model.bin"),
-                               {.device_map = {{"linear1", 0}, {"batchnorm", "disk"}, {"linear2", 1}}});
+  load_checkpoint_and_dispatch(
+      model, fixture("model_for_test/pt_model.bin"),
+      {.device_map = {{"linear1", 0}, {"batchnorm", "disk"}, {"linear2", 1}}});
   EXPECT_TRUE(computes_as_python(model));
   EXPECT_EQ(model(torch::ones({1, 3})).device(), gpu(1));
 }
@@ -144,8 +151,11 @@ TEST(Simulated, BudgetsComeFromFreeMemory) {
 TEST(Simulated, OutOfMemorySaysWhatToLowerAndFreesWhatWasTaken) {
   SavedMlp saved;
   const auto small = setting<std::int64_t>(simulator::settings.capacity, 1'000'000);
-  EXPECT_ERROR_OF(BudgetError, saved.load({.device_map = {{"", 1}, {"0", 0}}}), "Lower max_memory for device 1");
-  EXPECT_EQ(simulator::totals.device[0].now + simulator::totals.device[1].now + simulator::totals.pinned.now, 0);
+  EXPECT_ERROR_OF(BudgetError, saved.load({.device_map = {{"", 1}, {"0", 0}}}),
+                  "Lower max_memory for device 1");
+  EXPECT_EQ(simulator::totals.device[0].now + simulator::totals.device[1].now +
+                simulator::totals.pinned.now,
+            0);
 }
 
 TEST(Simulated, AMaskIsCopiedOnceUntilItChanges) {

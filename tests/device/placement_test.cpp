@@ -29,7 +29,9 @@ namespace {
 void check_load_with_last_layer_on(Placement last) {
   for (const auto& checkpoint : model_for_test_checkpoints()) {
     const ModelForTest model;
-    load_checkpoint_in_model(model, checkpoint, {.device_map = {{"linear1", 0}, {"batchnorm", "cpu"}, {"linear2", last}}});
+    load_checkpoint_in_model(
+        model, checkpoint,
+        {.device_map = {{"linear1", 0}, {"batchnorm", "cpu"}, {"linear2", last}}});
     EXPECT_EQ(model->linear1->weight.device(), gpu(0));
     EXPECT_TRUE(model->batchnorm->weight.is_cpu());
     EXPECT_EQ(model->linear2->weight.device(), last.device());
@@ -64,7 +66,8 @@ TEST(Device, SendToDevice) {
   const at::Tensor tensor = torch::randn({5, 2});
   const std::vector<at::Tensor> list{tensor, tensor};
   const auto check = [&](const at::Tensor& a, const std::vector<at::Tensor>& b, std::int64_t c) {
-    for (const at::Tensor& sent : {a, b.at(0), b.at(1)}) EXPECT_TRUE(sent.device() == device && identical(sent, tensor));
+    for (const at::Tensor& sent : {a, b.at(0), b.at(1)})
+      EXPECT_TRUE(sent.device() == device && identical(sent, tensor));
     EXPECT_EQ(c, 1);
   };
   check(send_to_device(tensor, device), send_to_device(list, device), 1);
@@ -77,7 +80,9 @@ TEST(Device, SendToDevice) {
 
 TEST(Device, LoadStateDict) {
   REQUIRE_ACCELERATORS(1);
-  const StateDict tensors = load_state_dict(fixture("views.pt"), {.device_map = {{"base", "cpu"}, {"t", 0}, {"part", 0}, {"wide", "disk"}}});
+  const StateDict tensors =
+      load_state_dict(fixture("views.pt"),
+                      {.device_map = {{"base", "cpu"}, {"t", 0}, {"part", 0}, {"wide", "disk"}}});
   EXPECT_TRUE(tensors.at("base").is_cpu() && tensors.at("wide").is_cpu());
   EXPECT_EQ(tensors.at("t").device(), gpu(0));
   EXPECT_TRUE(identical(tensors, load_state_dict(fixture("views.pt"))));

@@ -15,7 +15,8 @@ TEST(Flat, ContiguifyRoundtrip) {
     }
     EXPECT_TRUE(container.is_populated() && !container.is_initialized());
   }
-  const auto [buffer, metadata] = flatten_inference_model(std::span(made).first(2), made[2], "NoOpPolicy");
+  const auto [buffer, metadata] =
+      flatten_inference_model(std::span(made).first(2), made[2], "NoOpPolicy");
   std::vector<LayerContainer> restored{layer, layer, others};
   restore_inference_model(buffer, metadata, std::span(restored).first(2), restored[2]);
 
@@ -33,8 +34,8 @@ TEST(Flat, ContiguifyRoundtrip) {
 }
 
 TEST(Flat, AParameterIsMadeFromSeveralDependencies) {
-  LayerContainer layer({"qkv", "experts"},
-                       {rules::concatenate({"q", "k", "v"}, "qkv"), rules::stack_numbered("e.#", "experts", 2)});
+  LayerContainer layer({"qkv", "experts"}, {rules::concatenate({"q", "k", "v"}, "qkv"),
+                                            rules::stack_numbered("e.#", "experts", 2)});
   const auto parts = torch::rand({5, 2, 3}).unbind();
   const Names names{"q", "k", "v", "e.0", "e.1"};
   for (const int i : {4, 2, 0, 3, 1}) layer.set_dependency(names[i], parts[i]);
@@ -60,9 +61,13 @@ TEST(Flat, AnyModuleFlattensSavesAndReopens) {
 
 TEST(Flat, MetadataIsCheckedAgainstTheBufferAndTheModel) {
   const FlatModel flat = flatten_inference_model(nn::Linear(100, 3));
-  EXPECT_ERROR(restore_inference_model(flat.buffer.slice(0, 0, 1000), flat.metadata, nn::Linear(100, 3)), "'weight'", "1,000");
-  EXPECT_ERROR(restore_inference_model(flat.buffer, flat.metadata, nn::Linear(3, 100)), "[3, 100]", "[100, 3]");
-  EXPECT_ERROR(restore_inference_model(flat.buffer, flat.metadata, ModelForTest()), "linear1.weight");
+  EXPECT_ERROR(
+      restore_inference_model(flat.buffer.slice(0, 0, 1000), flat.metadata, nn::Linear(100, 3)),
+      "'weight'", "1,000");
+  EXPECT_ERROR(restore_inference_model(flat.buffer, flat.metadata, nn::Linear(3, 100)), "[3, 100]",
+               "[100, 3]");
+  EXPECT_ERROR(restore_inference_model(flat.buffer, flat.metadata, ModelForTest()),
+               "linear1.weight");
   EXPECT_ERROR(flat_metadata_from_json(R"({"version": 2})"), "version 2");
   EXPECT_ERROR(load_flat_model(fixture("sample/plain.safetensors")), "not a flat model");
 }

@@ -5,7 +5,8 @@
 
 void fuzz::one_input(std::string_view bytes) {
   const bigtorch::FlatMetadata metadata = bigtorch::flat_metadata_from_json(bytes);
-  if (bigtorch::flat_metadata_from_json(to_json(metadata)).tensors != metadata.tensors) std::abort();
+  if (bigtorch::flat_metadata_from_json(to_json(metadata)).tensors != metadata.tensors)
+    std::abort();
   const at::Tensor buffer = at::ones({512}, at::kByte);
   for (const auto& [name, view] : bigtorch::detail::flat_views(buffer, metadata)) {
     const auto* first = static_cast<const std::uint8_t*>(view.const_data_ptr());

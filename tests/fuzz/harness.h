@@ -40,7 +40,8 @@ inline void open_and_read(const std::filesystem::path& path) {
   }
   int left = 8;
   for (const auto& [name, tensor] : checkpoint.tensors()) {
-    if (tensor.nbytes() <= 4096 && left-- > 0 && tensor.read().sizes() != tensor.sizes()) std::abort();
+    if (tensor.nbytes() <= 4096 && left-- > 0 && tensor.read().sizes() != tensor.sizes())
+      std::abort();
   }
 }
 

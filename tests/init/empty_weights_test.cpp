@@ -57,7 +57,8 @@ TEST(Init, WhatConstructorsComputeIsKept) {
   const Tables eager;
   const auto model = init_empty_weights([] { return std::make_shared<Tables>(); });
   EXPECT_TRUE(model->parameters()[0].is_meta());
-  for (const auto& item : eager.named_buffers(false)) EXPECT_TRUE(identical(model->named_buffers()[item.key()], item.value()));
+  for (const auto& item : eager.named_buffers(false))
+    EXPECT_TRUE(identical(model->named_buffers()[item.key()], item.value()));
   EXPECT_TRUE(identical(model->unregistered, eager.unregistered));
   EXPECT_EQ(model->total, eager.total);
 }

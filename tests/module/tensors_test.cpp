@@ -38,13 +38,17 @@ TEST(Tensors, NamedTensors) {
   const nn::BatchNorm1d norm(4);
   EXPECT_EQ(keys_of(named_module_tensors(norm)),
             (Names{"weight", "bias", "running_mean", "running_var", "num_batches_tracked"}));
-  EXPECT_EQ(keys_of(named_module_tensors(norm, {.include_buffers = false})), (Names{"weight", "bias"}));
+  EXPECT_EQ(keys_of(named_module_tensors(norm, {.include_buffers = false})),
+            (Names{"weight", "bias"}));
 
   const ModelForTestImpl on_stack;
   EXPECT_TRUE(named_module_tensors(on_stack).empty());
-  Names names{"linear1.weight", "linear1.bias", "batchnorm.weight", "batchnorm.bias", "linear2.weight", "linear2.bias"};
-  EXPECT_EQ(keys_of(named_module_tensors(on_stack, {.include_buffers = false, .recurse = true})), names);
-  names.insert(names.end(), {"batchnorm.running_mean", "batchnorm.running_var", "batchnorm.num_batches_tracked"});
+  Names names{"linear1.weight", "linear1.bias",   "batchnorm.weight",
+              "batchnorm.bias", "linear2.weight", "linear2.bias"};
+  EXPECT_EQ(keys_of(named_module_tensors(on_stack, {.include_buffers = false, .recurse = true})),
+            names);
+  names.insert(names.end(), {"batchnorm.running_mean", "batchnorm.running_var",
+                             "batchnorm.num_batches_tracked"});
   EXPECT_EQ(keys_of(named_module_tensors(on_stack, {.recurse = true})), names);
 }
 

@@ -15,22 +15,26 @@ TEST(Ties, GroupsAreTransitiveAndSorted) {
   weight(0) = weight(3);
   weight(1) = weight(2);
   weight(4) = weight(1);
-  EXPECT_EQ(find_tied_parameters(model), (TiedGroups{{"0.weight", "3.weight"}, {"1.weight", "2.weight", "4.weight"}}));
+  EXPECT_EQ(find_tied_parameters(model),
+            (TiedGroups{{"0.weight", "3.weight"}, {"1.weight", "2.weight", "4.weight"}}));
 }
 
 TEST(Ties, ASharedModuleTiesAllItsParameters) {
   const nn::Linear layer(10, 10);
-  EXPECT_EQ(find_tied_parameters(nn::Sequential(layer, layer)), (TiedGroups{{"0.bias", "1.bias"}, {"0.weight", "1.weight"}}));
+  EXPECT_EQ(find_tied_parameters(nn::Sequential(layer, layer)),
+            (TiedGroups{{"0.bias", "1.bias"}, {"0.weight", "1.weight"}}));
 }
 
 TEST(Ties, ViewsOfOneBufferAreNotTies) {
   const at::Tensor flat = torch::zeros({8});
-  EXPECT_TRUE(find_tied_parameters(group({}, {{"a", flat.slice(0, 0, 4)}, {"b", flat.slice(0, 4)}})).empty());
+  EXPECT_TRUE(find_tied_parameters(group({}, {{"a", flat.slice(0, 0, 4)}, {"b", flat.slice(0, 4)}}))
+                  .empty());
 }
 
 TEST(Ties, RetieParameters) {
   const ModulePtr model = group({{"block1", mlp(2, 3)}, {"block2", mlp(2, 2)}});
-  const TiedGroups groups{{"block1.0.weight", "block2.0.weight"}, {"block1.1.weight", "block1.2.weight", "block2.1.weight"}};
+  const TiedGroups groups{{"block1.0.weight", "block2.0.weight"},
+                          {"block1.1.weight", "block1.2.weight", "block2.1.weight"}};
   set_module_tensor_to_device(model, "block1.0.weight", "meta");
   retie_parameters(model, groups);
   EXPECT_EQ(find_tied_parameters(model), groups);
@@ -41,7 +45,8 @@ TEST(Ties, RetieParameters) {
 
 TEST(Ties, TieParametersReachesTheMembersOfAnyClass) {
   const at::Tensor member = torch::zeros({2});
-  const ModulePtr model = group({}, {{"a", torch::ones({2})}, {"b", member}, {"c", torch::ones({3})}});
+  const ModulePtr model =
+      group({}, {{"a", torch::ones({2})}, {"b", member}, {"c", torch::ones({3})}});
   tie_parameters(model, "a", "b");
   set_module_tensor_to_device(model, "a", "cpu", {torch::full({2}, 5.0)});
   EXPECT_TRUE(identical(member, torch::full({2}, 5.0)));
@@ -51,7 +56,8 @@ TEST(Ties, TieParametersReachesTheMembersOfAnyClass) {
 TEST(Ties, CheckTiedParametersOnSameDevice) {
   const TiedGroups groups{{"a.weight", "b.weight"}};
   EXPECT_NO_THROW(check_tied_parameters_on_same_device(groups, {{"", 0}}));
-  EXPECT_ERROR(check_tied_parameters_on_same_device(groups, {{"a", 0}, {"b", "cpu"}}), "a.weight", "b.weight");
+  EXPECT_ERROR(check_tied_parameters_on_same_device(groups, {{"a", 0}, {"b", "cpu"}}), "a.weight",
+               "b.weight");
 }
 
 }  // namespace bigtorch

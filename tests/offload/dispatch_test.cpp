@@ -16,7 +16,8 @@ TEST(Dispatch, EveryStrategyIsExactAndKeepsItsBudget) {
   }
   EXPECT_TRUE(saved.is_exact(saved.load({.device_map = saved.report.device_map})));
   EXPECT_ERROR(LoadOptions{.device_map = "fastest"}, "'fastest'");
-  EXPECT_ERROR_OF(BudgetError, saved.load({.max_memory = {{"cpu", "1MB"}, {"disk", "1MB"}}}), "on disk");
+  EXPECT_ERROR_OF(BudgetError, saved.load({.max_memory = {{"cpu", "1MB"}, {"disk", "1MB"}}}),
+                  "on disk");
 }
 
 TEST(Dispatch, AModelThatFitsIsPlain) {
@@ -33,8 +34,11 @@ TEST(Dispatch, OffloadsAndUndoes) {
   const at::Tensor weight = model->parameters()[0];
   EXPECT_ERROR(dispatch_model(model, {{"", "disk"}}), "0.weight", "offload folder");
   for (const auto& dispatch : std::vector<std::function<void()>>{
-           [&] { cpu_offload(model); }, [&] { disk_offload(model, folder, {.offload_buffers = true}); },
-           [&] { dispatch_model(model, {{"", "cpu"}, {"0", "disk"}, {"5", "disk"}}); }}) {
+           [&] { cpu_offload(model); },
+           [&] { disk_offload(model, folder, {.offload_buffers = true}); },
+           [&] {
+             dispatch_model(model, {{"", "cpu"}, {"0", "disk"}, {"5", "disk"}});
+           }}) {
     dispatch();
     EXPECT_TRUE(is_offloaded(weight) && weight.is_cpu());
     EXPECT_TRUE(saved.is_exact(model));
@@ -64,7 +68,8 @@ TEST(Dispatch, ModelsThatShareAStaleFolderAreIsolatedAndLeaveNothing) {
 
 TEST(Dispatch, WritesAndRawPointersThrow) {
   ModelForTest model = empty_model_for_test();
-  load_checkpoint_and_dispatch(model, fixture("model_for_test/pt_model.bin"), {.device_map = {{"", "disk"}}, .offload_buffers = true});
+  load_checkpoint_and_dispatch(model, fixture("model_for_test/pt_model.bin"),
+                               {.device_map = {{"", "disk"}}, .offload_buffers = true});
   const at::Tensor weight = model->linear1->weight;
   EXPECT_ERROR(weight.mul_(2), "linear1.weight", "lost");
   EXPECT_ERROR(weight[0].copy_(torch::ones({3})), "linear1.weight", "lost");
@@ -102,7 +107,8 @@ TEST(Dispatch, ACastStaysOffloaded) {
     model->to(dtype);
     saved.reference->to(dtype);
     EXPECT_TRUE(is_offloaded(model->parameters()[0]));
-    EXPECT_TRUE(identical(model->forward(saved.input.to(dtype)), saved.reference->forward(saved.input.to(dtype))));
+    EXPECT_TRUE(identical(model->forward(saved.input.to(dtype)),
+                          saved.reference->forward(saved.input.to(dtype))));
   }
 }
 
@@ -122,7 +128,8 @@ TEST(Dispatch, AlignModuleDevice) {
   const auto parameters = model->parameters();
   {
     const auto real = align_module_device(model->children()[1]);
-    EXPECT_EQ(parameters[2].const_data_ptr<float>()[5], saved.reference->parameters()[2][0][5].item<float>());
+    EXPECT_EQ(parameters[2].const_data_ptr<float>()[5],
+              saved.reference->parameters()[2][0][5].item<float>());
     EXPECT_TRUE(is_offloaded(parameters[0]));
     EXPECT_ERROR(parameters[2].zero_(), "lost");
     const auto nested = align_module_device(model);
@@ -135,13 +142,15 @@ TEST(Dispatch, AlignModuleDevice) {
 TEST(Dispatch, TorchScript) {
   const fs::path file = fixture("model_for_test/script.pt");
   torch::jit::Module model = torch::jit::load(file);
-  EXPECT_EQ(infer_auto_device_map(model, {{{0, 200}, {1, 200}}}), (DeviceMap{{"linear1", 0}, {"batchnorm", 1}, {"linear2", 1}}));
+  EXPECT_EQ(infer_auto_device_map(model, {{{0, 200}, {1, 200}}}),
+            (DeviceMap{{"linear1", 0}, {"batchnorm", 1}, {"linear2", 1}}));
   for (const auto& parameter : model.parameters()) parameter.detach().zero_();
   load_checkpoint_and_dispatch(model, file, on_disk());
   EXPECT_TRUE(is_offloaded(*model.parameters().begin()));
   const StateDict expected = load_state_dict(fixture("model_for_test/expected.safetensors"));
   // The executor optimises the graph after a few runs.
-  for (int run = 0; run < 5; ++run) EXPECT_TRUE(close(model.forward({expected.at("input")}).toTensor(), expected.at("output")));
+  for (int run = 0; run < 5; ++run)
+    EXPECT_TRUE(close(model.forward({expected.at("input")}).toTensor(), expected.at("output")));
 }
 
 }  // namespace bigtorch

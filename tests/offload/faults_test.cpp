@@ -22,8 +22,11 @@ TEST(Faults, AReadErrorThrowsAndTheNextForwardIsRight) {
   const nn::Sequential model = saved.load(within("1MB"));
   for (int good = 0; good < 4; ++good) {
     {
-      const faults::Inject fault(faults::Call::kRead, [left = good](std::size_t&) mutable { return left-- > 0 ? 0 : EIO; });
-      EXPECT_ERROR(saved.is_exact(model) && saved.is_exact(model), "model.safetensors", "Input/output error");
+      const faults::Inject fault(faults::Call::kRead, [left = good](std::size_t&) mutable {
+        return left-- > 0 ? 0 : EIO;
+      });
+      EXPECT_ERROR(saved.is_exact(model) && saved.is_exact(model), "model.safetensors",
+                   "Input/output error");
     }
     EXPECT_TRUE(saved.is_exact(model));
   }
@@ -32,7 +35,8 @@ TEST(Faults, AReadErrorThrowsAndTheNextForwardIsRight) {
 TEST(Faults, AnExceptionInForwardReleasesItsWeights) {
   SavedMlp saved;
   nn::Sequential model = saved.load(within("280kB"));
-  for (int i = 0; i < 8; ++i) EXPECT_THROW(model->ptr<nn::LinearImpl>(i)->forward(torch::ones({2, 3})), c10::Error);
+  for (int i = 0; i < 8; ++i)
+    EXPECT_THROW(model->ptr<nn::LinearImpl>(i)->forward(torch::ones({2, 3})), c10::Error);
   EXPECT_TRUE(saved.is_exact(model));
 }
 
@@ -63,7 +67,8 @@ TEST(Faults, RunningOutOfMemoryInALoadSaysWhatToLower) {
   getrlimit(RLIMIT_AS, &before);
   const rlimit tight{static_cast<rlim_t>(process_status("VmSize") + 50'000'000), before.rlim_max};
   setrlimit(RLIMIT_AS, &tight);
-  EXPECT_ERROR_OF(BudgetError, load_checkpoint_and_dispatch(saved.reference, saved.folder), "Lower max_memory");
+  EXPECT_ERROR_OF(BudgetError, load_checkpoint_and_dispatch(saved.reference, saved.folder),
+                  "Lower max_memory");
   setrlimit(RLIMIT_AS, &before);
   EXPECT_TRUE(saved.is_exact(saved.reference));
 }
@@ -71,7 +76,9 @@ TEST(Faults, RunningOutOfMemoryInALoadSaysWhatToLower) {
 TEST(Faults, AChangedCheckpointIsNamed) {
   const std::vector<std::function<void(const fs::path&)>> changes{
       [](const fs::path& file) { fs::resize_file(file, 1000); },
-      [](const fs::path& file) { std::fstream(file, std::ios::in | std::ios::out).seekp(5000) << "new"; }};
+      [](const fs::path& file) {
+        std::fstream(file, std::ios::in | std::ios::out).seekp(5000) << "new";
+      }};
   for (const auto& change : changes) {
     SavedMlp saved;
     const nn::Sequential streamed = saved.load(within("1MB"));
@@ -122,7 +129,8 @@ TEST(Faults, ExitingInMidPrefetchIsClean) {
     // Cast on the way, so that the readers are inside LibTorch as its statics go.
     static const nn::Sequential model = [] {
       SavedMlp saved(1024, 16);
-      return saved.load({.device_map = {{"", "disk"}}, .dtype = at::kDouble, .min_window = "100MB"});
+      return saved.load(
+          {.device_map = {{"", "disk"}}, .dtype = at::kDouble, .min_window = "100MB"});
     }();
     std::exit(0);
   };

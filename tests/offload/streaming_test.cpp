@@ -19,7 +19,8 @@ struct Mixture : nn::Module {
       down.push_back(owner.register_parameter("down", torch::randn(shape) * 0.1));
     };
     if (stacked) weights(*experts, {32});
-    for (int i = 0; !stacked && i < 32; ++i) weights(*experts->register_module(std::to_string(i), group({})), {});
+    for (int i = 0; !stacked && i < 32; ++i)
+      weights(*experts->register_module(std::to_string(i), group({})), {});
   }
 
   at::Tensor forward(const at::Tensor& x) {
@@ -27,7 +28,9 @@ struct Mixture : nn::Module {
     at::Tensor sum = shared(x);
     for (int k = 0; k < 2; ++k) {
       const int i = chosen[k].item<int>();
-      const auto of = [&](const std::vector<at::Tensor>& all) { return all.size() == 1 ? all[0][i] : all[i]; };
+      const auto of = [&](const std::vector<at::Tensor>& all) {
+        return all.size() == 1 ? all[0][i] : all[i];
+      };
       sum = sum + torch::linear(x, of(up)).relu().matmul(of(down));
     }
     return sum;
@@ -47,20 +50,23 @@ TEST(Streaming, EachPassReadsTheStreamedSetOnceAndAheadOfUse) {
   for (int pass = 0; pass < kPasses; ++pass) ASSERT_TRUE(saved.is_exact(model));
   const Counters counters = saved.report.counters();
   EXPECT_LE(counters.bytes_read, saved.report.streamed_bytes * (kPasses + 1));
-  EXPECT_GE(counters.bytes_read, (saved.report.streamed_bytes - saved.report.window_bytes) * kPasses);
+  EXPECT_GE(counters.bytes_read,
+            (saved.report.streamed_bytes - saved.report.window_bytes) * kPasses);
   EXPECT_EQ(counters.prefetch_misses, 0);
   EXPECT_GT(counters.prefetch_hits, 0);
 }
 
 TEST(Streaming, AnotherOrderOfUseIsLearned) {
   SavedMlp saved(256, 16);
-  const nn::Sequential model = saved.load({.device_map = {{"", "disk"}}, .max_memory = {{"cpu", "1MB"}}});
+  const nn::Sequential model =
+      saved.load({.device_map = {{"", "disk"}}, .max_memory = {{"cpu", "1MB"}}});
   const auto backwards_by_two = [&](const nn::Sequential& layers) {
     at::Tensor x = saved.input;
     for (int i = 15; i > 0; i -= 2) x = layers->ptr<nn::LinearImpl>(i)->forward(x);
     return x;
   };
-  for (int pass = 0; pass < 3; ++pass) EXPECT_TRUE(identical(backwards_by_two(model), backwards_by_two(saved.reference)));
+  for (int pass = 0; pass < 3; ++pass)
+    EXPECT_TRUE(identical(backwards_by_two(model), backwards_by_two(saved.reference)));
   const Counters learned = saved.report.counters();
   backwards_by_two(model);
   EXPECT_EQ(saved.report.counters().prefetch_misses, learned.prefetch_misses);
@@ -85,7 +91,8 @@ TEST(Streaming, ATableIsReadByRow) {
   EXPECT_TRUE(identical(model(tokens), saved.reference(tokens)));
   EXPECT_EQ(saved.report.counters().bytes_read, 5 * 64 * 4);
   const auto picks = [&](const at::Tensor& w) {
-    return torch::cat({w.index({tokens[0] - 10}), w.index_select(0, tokens[1]), w[17].unsqueeze(0) * 1});
+    return torch::cat(
+        {w.index({tokens[0] - 10}), w.index_select(0, tokens[1]), w[17].unsqueeze(0) * 1});
   };
   EXPECT_TRUE(identical(picks(model->weight), picks(saved.reference->weight)));
   EXPECT_ERROR(model(torch::tensor({5000})), "5000", "out of range");
@@ -112,7 +119,8 @@ TEST(Streaming, AWeightLargerThanTheBudgetRunsInRowBlocks) {
   for (const at::Tensor& x : {saved.input, saved.input[0], saved.input.unsqueeze(0)}) {
     EXPECT_TRUE(close(model->forward(x), saved.reference->forward(x)));
   }
-  EXPECT_TRUE(close(saved.input.mm(model->parameters()[0]), saved.input.mm(saved.reference->parameters()[0])));
+  EXPECT_TRUE(close(saved.input.mm(model->parameters()[0]),
+                    saved.input.mm(saved.reference->parameters()[0])));
   EXPECT_LE(saved.report.counters().peak_bytes.at("cpu"), 100'000);
   EXPECT_ERROR_OF(BudgetError, model->parameters()[0].sum(), "0.weight", "min_window");
 
@@ -123,7 +131,8 @@ TEST(Streaming, AWeightLargerThanTheBudgetRunsInRowBlocks) {
 TEST(Streaming, ComputeDtypeGivesFp32ArithmeticAtTheStoredSize) {
   for (const auto stored : {at::kBFloat16, at::kHalf, at::kFloat8_e4m3fn}) {
     Saved<nn::Sequential> saved([] {
-      return nn::Sequential(nn::Embedding(50, 700), nn::Linear(700, 900), nn::LayerNorm(nn::LayerNormOptions({900})), nn::Conv1d(3, 2, 1));
+      return nn::Sequential(nn::Embedding(50, 700), nn::Linear(700, 900),
+                            nn::LayerNorm(nn::LayerNormOptions({900})), nn::Conv1d(3, 2, 1));
     });
     save_model(saved.reference, saved.folder, {.dtype = stored});
     const at::Tensor tokens = torch::randint(50, {4, 3});

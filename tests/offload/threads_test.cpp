@@ -40,7 +40,8 @@ TEST(Threads, TwoModelsAtOnceEvenInOneOp) {
   const at::Tensor sum = saved[0].reference->parameters()[0] + saved[1].reference->parameters()[0];
   const auto is_right = [&](int thread) {
     const int own = thread % 2;
-    return saved.at(own).is_exact(models.at(own)) && sum.equal(models.at(own)->parameters()[0] + models.at(1 - own)->parameters()[0]);
+    return saved.at(own).is_exact(models.at(own)) &&
+           sum.equal(models.at(own)->parameters()[0] + models.at(1 - own)->parameters()[0]);
   };
   EXPECT_EQ(wrong_results(is_right), 0);
 }

@@ -3,10 +3,17 @@
 namespace bigtorch {
 
 TEST(Budget, ConvertFileSize) {
-  const std::map<std::string, std::int64_t> sizes{
-      {"0MB", 0}, {"100MB", 100'000'000}, {"2GiB", 2LL << 30}, {"512KiB", 512 << 10},
-      {"1.5GB", 1'500'000'000}, {"100KB", 100'000}, {"500", 500}, {"10 GB", 10'000'000'000},
-      {"1.5gb", 1'500'000'000}, {"1TB", 1'000'000'000'000}, {"4.1GB", 4'100'000'000}};
+  const std::map<std::string, std::int64_t> sizes{{"0MB", 0},
+                                                  {"100MB", 100'000'000},
+                                                  {"2GiB", 2LL << 30},
+                                                  {"512KiB", 512 << 10},
+                                                  {"1.5GB", 1'500'000'000},
+                                                  {"100KB", 100'000},
+                                                  {"500", 500},
+                                                  {"10 GB", 10'000'000'000},
+                                                  {"1.5gb", 1'500'000'000},
+                                                  {"1TB", 1'000'000'000'000},
+                                                  {"4.1GB", 4'100'000'000}};
   for (const auto& [text, size] : sizes) EXPECT_EQ(convert_file_size_to_int(text), size) << text;
   for (const char* text : {"5MBB", "5k0MB", "-1GB", "", "GB", "nan", "1e30GB"}) {
     EXPECT_ERROR(convert_file_size_to_int(text), "not a size");
@@ -23,7 +30,8 @@ TEST(Budget, ParseMaxMemory) {
 
 TEST(Budget, GetMaxMemoryOrdersDevices) {
   std::string order;
-  for (const auto& [device, size] : get_max_memory({{"disk", 1}, {"cpu", 1}, {10, 1}, {2, 1}})) order += device.str() + " ";
+  for (const auto& [device, size] : get_max_memory({{"disk", 1}, {"cpu", 1}, {10, 1}, {2, 1}}))
+    order += device.str() + " ";
   EXPECT_EQ(order, "2 10 cpu disk ");
   EXPECT_GT(get_max_memory().at("cpu"), 0);
 }
@@ -47,8 +55,13 @@ TEST(Budget, HonoursCgroupLimits) {
 }
 
 TEST(Budget, GetBalancedMemory) {
-  const auto balanced = [](const MaxMemory& budgets) { return get_balanced_memory(ModelForTest(), {budgets}); };
-  for (const MaxMemory& kept : {MaxMemory{{0, 200}, {1, 200}}, {{0, 200}, {2, 200}}, {{0, 300}, {"cpu", 1000}}, {{0, 0}, {"cpu", 100}}}) {
+  const auto balanced = [](const MaxMemory& budgets) {
+    return get_balanced_memory(ModelForTest(), {budgets});
+  };
+  for (const MaxMemory& kept : {MaxMemory{{0, 200}, {1, 200}},
+                                {{0, 200}, {2, 200}},
+                                {{0, 300}, {"cpu", 1000}},
+                                {{0, 0}, {"cpu", 100}}}) {
     EXPECT_EQ(balanced(kept), kept);
   }
   EXPECT_EQ(balanced({{0, 300}, {1, 300}}), (MaxMemory{{0, 215}, {1, 300}}));
@@ -60,7 +73,8 @@ TEST(Budget, GetBalancedMemoryLowZero) {
   const auto low = [](const MaxMemory& budgets) {
     return get_balanced_memory(ModelForTest(), {.max_memory = budgets, .low_zero = true});
   };
-  for (const int other : {1, 2, 3}) EXPECT_EQ(low({{0, 300}, {other, 300}}), (MaxMemory{{0, 0}, {other, 300}}));
+  for (const int other : {1, 2, 3})
+    EXPECT_EQ(low({{0, 300}, {other, 300}}), (MaxMemory{{0, 0}, {other, 300}}));
   EXPECT_EQ(low({{0, 300}, {1, 0}, {2, 300}}), (MaxMemory{{0, 0}, {1, 0}, {2, 300}}));
   EXPECT_EQ(low({{0, 200}, {2, 200}}), (MaxMemory{{0, 36}, {2, 200}}));
 }

@@ -10,14 +10,21 @@ TEST(Maps, CheckDeviceMap) {
 }
 
 TEST(Maps, AKeyThatNamesNothingGetsTheNearestName) {
-  EXPECT_ERROR(check_device_map(ModelForTest(), {{"", "cpu"}, {"batchnrom", 0}}), "'batchnrom'", "'batchnorm'");
+  EXPECT_ERROR(check_device_map(ModelForTest(), {{"", "cpu"}, {"batchnrom", 0}}), "'batchnrom'",
+               "'batchnorm'");
 }
 
 TEST(Maps, CleanDeviceMap) {
   EXPECT_EQ(clean_device_map({{"a", 0}, {"b", 0}, {"c", 0}}), (DeviceMap{{"", 0}}));
   EXPECT_EQ(clean_device_map({{"a.x", 0}, {"a.y", 0}, {"b.x", 1}, {"b.y", 1}, {"c", 1}}),
             (DeviceMap{{"a", 0}, {"b", 1}, {"c", 1}}));
-  EXPECT_EQ(clean_device_map({{"a.x", 0}, {"a.y", 0}, {"b.x.0", 1}, {"b.x.1", 1}, {"b.y.0", 2}, {"b.y.1", 2}, {"c", 2}}),
+  EXPECT_EQ(clean_device_map({{"a.x", 0},
+                              {"a.y", 0},
+                              {"b.x.0", 1},
+                              {"b.x.1", 1},
+                              {"b.y.0", 2},
+                              {"b.y.1", 2},
+                              {"c", 2}}),
             (DeviceMap{{"a", 0}, {"b.x", 1}, {"b.y", 2}, {"c", 2}}));
 }
 

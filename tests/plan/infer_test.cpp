@@ -13,34 +13,43 @@ TEST(Infer, InferAutoDeviceMap) {
   ModelForTest first;
   const ModelForTest last;
   const nn::Sequential three(first, ModelForTest(), last);
-  EXPECT_EQ(infer_auto_device_map(three, {{{0, 500}, {1, 500}}}),
-            (DeviceMap{{"0", 0}, {"1.linear1", 0}, {"1.batchnorm", 0}, {"1.linear2", 1}, {"2", 1}}));
-  EXPECT_EQ(infer_auto_device_map(three, {{{0, 500}, {1, 500}}, {"ModelForTest"}}), (DeviceMap{{"0", 0}, {"1", 1}, {"2", 1}}));
+  EXPECT_EQ(
+      infer_auto_device_map(three, {{{0, 500}, {1, 500}}}),
+      (DeviceMap{{"0", 0}, {"1.linear1", 0}, {"1.batchnorm", 0}, {"1.linear2", 1}, {"2", 1}}));
+  EXPECT_EQ(infer_auto_device_map(three, {{{0, 500}, {1, 500}}, {"ModelForTest"}}),
+            (DeviceMap{{"0", 0}, {"1", 1}, {"2", 1}}));
   first->linear2->weight = last->linear2->weight;
-  EXPECT_EQ(infer_auto_device_map(three, {{{0, 400}, {1, 500}}}),
-            (DeviceMap{{"0", 0}, {"2.linear2", 0}, {"1", 1}, {"2.linear1", 1}, {"2.batchnorm", 1}}));
+  EXPECT_EQ(
+      infer_auto_device_map(three, {{{0, 400}, {1, 500}}}),
+      (DeviceMap{{"0", 0}, {"2.linear2", 0}, {"1", 1}, {"2.linear1", 1}, {"2.batchnorm", 1}}));
 }
 
 TEST(Infer, WithTiedWeights) {
-  const ModulePtr model = group({{"a", ModelForTest()}, {"b", ModelForTest()}, {"c", ModelForTest()}});
+  const ModulePtr model =
+      group({{"a", ModelForTest()}, {"b", ModelForTest()}, {"c", ModelForTest()}});
   const InferOptions options{{{0, 400}, {1, 500}}};
   tie_parameters(model, "a.linear2.weight", "c.linear2.weight");
   tie_parameters(model, "a.linear2.weight", "b.linear2.weight");
-  DeviceMap expected{{"a", 0}, {"b.linear2", 0}, {"c.linear2", 0}, {"b.linear1", 1}, {"b.batchnorm", 1}, {"c.linear1", 1}, {"c.batchnorm", 1}};
+  DeviceMap expected{{"a", 0},           {"b.linear2", 0}, {"c.linear2", 0},  {"b.linear1", 1},
+                     {"b.batchnorm", 1}, {"c.linear1", 1}, {"c.batchnorm", 1}};
   EXPECT_EQ(infer_auto_device_map(model, options), expected);
   tie_parameters(model, "a.linear1.weight", "b.linear1.weight");
   expected.set("b.linear1", 0);
   EXPECT_EQ(infer_auto_device_map(model, options), expected);
 
-  const nn::Sequential layers(nn::Linear(4, 4), nn::Linear(6, 6), nn::Linear(4, 4), nn::Linear(6, 6));
+  const nn::Sequential layers(nn::Linear(4, 4), nn::Linear(6, 6), nn::Linear(4, 4),
+                              nn::Linear(6, 6));
   retie_parameters(layers, {{"0.weight", "2.weight"}, {"0.bias", "2.bias"}});
-  EXPECT_EQ(infer_auto_device_map(layers, {{{0, 250}, {1, 400}}}), (DeviceMap{{"0", 0}, {"1", 1}, {"2", 0}, {"3", 1}}));
+  EXPECT_EQ(infer_auto_device_map(layers, {{{0, 250}, {1, 400}}}),
+            (DeviceMap{{"0", 0}, {"1", 1}, {"2", 0}, {"3", 1}}));
 }
 
 TEST(Infer, TiedWeightsPartnerModuleSplit) {
   const at::Tensor tied = bytes(512);
-  const ModulePtr partner = group({{"sub", group({}, {{"p", bytes(128)}})}}, {{"w", tied}, {"p2", bytes(8192)}});
-  const DeviceMap map = infer_auto_device_map(group({{"a", group({}, {{"p", tied}})}, {"b", partner}}), {{{0, 4096}}});
+  const ModulePtr partner =
+      group({{"sub", group({}, {{"p", bytes(128)}})}}, {{"w", tied}, {"p2", bytes(8192)}});
+  const DeviceMap map = infer_auto_device_map(
+      group({{"a", group({}, {{"p", tied}})}, {"b", partner}}), {{{0, 4096}}});
   EXPECT_EQ(map, (DeviceMap{{"a", 0}, {"b.w", 0}, {"b.p2", "disk"}, {"b.sub", "disk"}}));
 }
 
@@ -50,13 +59,16 @@ TEST(Infer, WithBuffers) {
   model->batchnorm->register_buffer("extra", torch::zeros({10, 3}));
   model->linear2->register_buffer("extra", torch::zeros({10, 3}));
   for (const bool offload_buffers : {false, true}) {
-    EXPECT_EQ(infer_auto_device_map(model, {.max_memory = {{0, 400}, {"cpu", "1GB"}}, .offload_buffers = offload_buffers}),
+    EXPECT_EQ(infer_auto_device_map(model, {.max_memory = {{0, 400}, {"cpu", "1GB"}},
+                                            .offload_buffers = offload_buffers}),
               (DeviceMap{{"linear1", 0}, {"batchnorm", "cpu"}, {"linear2", "cpu"}}));
   }
-  model->register_module("linear3", nn::Linear(4, 5))->register_buffer("extra", torch::zeros({10, 2}));
+  model->register_module("linear3", nn::Linear(4, 5))
+      ->register_buffer("extra", torch::zeros({10, 2}));
   for (const int second : {400, 200}) {
-    EXPECT_EQ(infer_auto_device_map(model, {{{0, 400}, {1, second}, {"cpu", "1GB"}}}),
-              (DeviceMap{{"linear1", 0}, {"batchnorm", 1}, {"linear2", "cpu"}, {"linear3", "cpu"}}));
+    EXPECT_EQ(
+        infer_auto_device_map(model, {{{0, 400}, {1, second}, {"cpu", "1GB"}}}),
+        (DeviceMap{{"linear1", 0}, {"batchnorm", 1}, {"linear2", "cpu"}, {"linear3", "cpu"}}));
   }
 }
 
@@ -64,11 +76,13 @@ TEST(Infer, WithFallbackAllocation) {
   const auto plan = [](ModuleRef model, int budget) {
     return infer_auto_device_map(model, {.max_memory = {{0, budget}}, .fallback_allocation = true});
   };
-  const ModulePtr model = group({{"m", nn::Sequential(nn::Linear(10, 4), nn::Linear(4, 4), nn::Linear(4, 8))}});
+  const ModulePtr model =
+      group({{"m", nn::Sequential(nn::Linear(10, 4), nn::Linear(4, 4), nn::Linear(4, 8))}});
   EXPECT_EQ(infer_auto_device_map(model, {{{0, 256}}}), (DeviceMap{{"", "disk"}}));
   EXPECT_EQ(plan(model, 256), (DeviceMap{{"m.0", "disk"}, {"m.1", 0}, {"m.2", "disk"}}));
   EXPECT_EQ(plan(group({{"m", mlp(10, 3)}}), 30), (DeviceMap{{"", "disk"}}));
-  EXPECT_EQ(plan(group({{"a", mlp(20, 2)}, {"b", mlp(20, 2)}, {"c", mlp(20, 2)}}), 5000).at("a.0"), 0);
+  EXPECT_EQ(plan(group({{"a", mlp(20, 2)}, {"b", mlp(20, 2)}, {"c", mlp(20, 2)}}), 5000).at("a.0"),
+            0);
 
   const nn::Sequential tied = mlp(10, 2);
   tie_parameters(tied, "0.weight", "1.weight");
@@ -80,8 +94,10 @@ TEST(Infer, WithFallbackAllocation) {
 }
 
 TEST(Infer, ASplitModulesOwnBufferIsPlaced) {
-  const ModulePtr model = group({{"block", group({{"a", nn::Linear(4, 4)}, {"b", nn::Linear(4, 4)}}, {}, {{"mask", bytes(8)}})}});
-  EXPECT_EQ(infer_auto_device_map(model, {{{0, 165}, {1, 200}}}), (DeviceMap{{"block.a", 0}, {"block.b", 0}, {"block.mask", 1}}));
+  const ModulePtr model = group({{"block", group({{"a", nn::Linear(4, 4)}, {"b", nn::Linear(4, 4)}},
+                                                 {}, {{"mask", bytes(8)}})}});
+  EXPECT_EQ(infer_auto_device_map(model, {{{0, 165}, {1, 200}}}),
+            (DeviceMap{{"block.a", 0}, {"block.b", 0}, {"block.mask", 1}}));
 }
 
 TEST(Infer, NamesMatchByComponent) {
@@ -90,23 +106,32 @@ TEST(Infer, NamesMatchByComponent) {
   EXPECT_EQ(infer_auto_device_map(many, {{{0, 999}, {"cpu", 9999}}}), (DeviceMap{{"", "cpu"}}));
 
   const at::Tensor tied = bytes(40);
-  const ModulePtr embeddings = group({{"emb", group({}, {{"w", tied}})}, {"body", mlp(2, 2)},
+  const ModulePtr embeddings = group({{"emb", group({}, {{"w", tied}})},
+                                      {"body", mlp(2, 2)},
                                       {"out_emb", group({}, {{"w", tied}})}});
-  EXPECT_EQ(infer_auto_device_map(embeddings, {{{0, 70}, {1, 99}}}), (DeviceMap{{"emb", 0}, {"out_emb", 0}, {"body", 1}}));
+  EXPECT_EQ(infer_auto_device_map(embeddings, {{{0, 70}, {1, 99}}}),
+            (DeviceMap{{"emb", 0}, {"out_emb", 0}, {"body", 1}}));
 
-  const ModulePtr own = group({{"compute", group({{"sub", group({}, {{"w", tied}})}}, {{"w", tied}})}});
-  EXPECT_EQ(clean_device_map(infer_auto_device_map(own, {{{0, 4}, {"cpu", 96000}}})).begin()->second, "cpu");
+  const ModulePtr own =
+      group({{"compute", group({{"sub", group({}, {{"w", tied}})}}, {{"w", tied}})}});
+  EXPECT_EQ(
+      clean_device_map(infer_auto_device_map(own, {{{0, 4}, {"cpu", 96000}}})).begin()->second,
+      "cpu");
 }
 
 TEST(Infer, NoBudgetIsExceeded) {
-  const ModulePtr model = group({{"l", group({{"m", group({}, {{"w", bytes(2)}})}}, {}, {{"buf", bytes(1)}})},
-                                 {"k", group({}, {{"w", bytes(1)}})}});
-  EXPECT_EQ(infer_auto_device_map(model, {{{0, 1}, {1, 3}, {2, 1}}}), (DeviceMap{{"l", 1}, {"k", 2}}));
+  const ModulePtr model =
+      group({{"l", group({{"m", group({}, {{"w", bytes(2)}})}}, {}, {{"buf", bytes(1)}})},
+             {"k", group({}, {{"w", bytes(1)}})}});
+  EXPECT_EQ(infer_auto_device_map(model, {{{0, 1}, {1, 3}, {2, 1}}}),
+            (DeviceMap{{"l", 1}, {"k", 2}}));
 }
 
 TEST(Infer, ADiskBudgetIsHonoured) {
-  EXPECT_EQ(infer_auto_device_map(ModelForTest(), {{{"cpu", 1}, {"disk", 236}}}), (DeviceMap{{"", "disk"}}));
-  EXPECT_ERROR_OF(BudgetError, infer_auto_device_map(ModelForTest(), {{{"cpu", 1}, {"disk", 235}}}), "236");
+  EXPECT_EQ(infer_auto_device_map(ModelForTest(), {{{"cpu", 1}, {"disk", 236}}}),
+            (DeviceMap{{"", "disk"}}));
+  EXPECT_ERROR_OF(BudgetError, infer_auto_device_map(ModelForTest(), {{{"cpu", 1}, {"disk", 235}}}),
+                  "236");
 }
 
 }  // namespace bigtorch

@@ -21,10 +21,12 @@ ModulePtr random_tree(std::mt19937& random, std::vector<at::Tensor>& tensors, in
   const auto tensor = [&] {
     if (!tensors.empty() && random() % 6 == 0) return tensors[random() % tensors.size()];
     const std::array dtypes{at::kFloat, at::kHalf, at::kLong, at::kBool};
-    return tensors.emplace_back(torch::empty({static_cast<int>(random() % 30) + 1}, dtypes.at(random() % 4)));
+    return tensors.emplace_back(
+        torch::empty({static_cast<int>(random() % 30) + 1}, dtypes.at(random() % 4)));
   };
   auto module = std::make_shared<nn::Module>(random() % 3 == 0 ? "A" : "B");
-  for (auto i = random() % 3; i > 0; --i) module->register_parameter("p" + std::to_string(i), tensor(), false);
+  for (auto i = random() % 3; i > 0; --i)
+    module->register_parameter("p" + std::to_string(i), tensor(), false);
   for (auto i = depth == 3 ? 0 : random() % 4; i > 0; --i) {
     module->register_module(std::string(i, '1'), random_tree(random, tensors, depth + 1));
   }
@@ -60,7 +62,8 @@ TEST(RandomTrees, MapsEqualAccelerates) {
     SCOPED_TRACE("seed " + test["seed"].dump());
     std::vector<at::Tensor> tensors;
     for (const auto& item : test["tensors"]) {
-      tensors.push_back(torch::empty({item[1].get<int>()}, parse_dtype(item[0].get<std::string>())));
+      tensors.push_back(
+          torch::empty({item[1].get<int>()}, parse_dtype(item[0].get<std::string>())));
     }
     const ModulePtr model = build_tree(test["root"], tensors);
     InferOptions options{.max_memory = parse_max_memory(test["max_memory"].get<std::string>()),
@@ -88,7 +91,8 @@ TEST(RandomTrees, EveryTensorIsPlacedWithinBudgetBesideItsTies) {
     InferOptions options{.no_split_module_classes = seed % 2 == 0 ? Names{"A"} : Names{},
                          .clean_result = seed % 5 != 0,
                          .fallback_allocation = seed % 3 == 0};
-    for (const Placement device : {Placement(0), Placement(1), Placement::cpu()}) options.max_memory.set(device, random() % most);
+    for (const Placement device : {Placement(0), Placement(1), Placement::cpu()})
+      options.max_memory.set(device, random() % most);
     expect_valid(model, options, infer_auto_device_map(model, options));
   }
 }

@@ -13,17 +13,22 @@ struct Command {
     const TempFolder folder;
     std::string line = "CUDA_VISIBLE_DEVICES= '" BIGTORCH_BIN_DIR "'/";
     for (const auto& word : command) line += "'" + word + "' ";
-    const int result = std::system(c10::str(line, ">", folder / "out", " 2>", folder / "err").c_str());
+    const int result =
+        std::system(c10::str(line, ">", folder / "out", " 2>", folder / "err").c_str());
     status = WIFEXITED(result) ? WEXITSTATUS(result) : -1;
     out = read_bytes(folder / "out");
     err = read_bytes(folder / "err");
   }
 
   [[nodiscard]] testing::AssertionResult refused(const std::string& cause) const {
-    return testing::AssertionResult(status == 1 && out.empty() && err.find(cause) != std::string::npos) << status << ": " << err;
+    return testing::AssertionResult(status == 1 && out.empty() &&
+                                    err.find(cause) != std::string::npos)
+           << status << ": " << err;
   }
 
-  [[nodiscard]] bool shows(const std::string& text) const { return status == 0 && out.find(text) != std::string::npos; }
+  [[nodiscard]] bool shows(const std::string& text) const {
+    return status == 0 && out.find(text) != std::string::npos;
+  }
   [[nodiscard]] nlohmann::json json() const { return nlohmann::json::parse(out); }
 
   int status;
@@ -34,28 +39,36 @@ struct Command {
 }  // namespace
 
 TEST(Commands, Inspect) {
-  const auto json = Command({"bigtorch", "inspect", fixture("model_for_test/sharded"), "--json"}).json();
+  const auto json =
+      Command({"bigtorch", "inspect", fixture("model_for_test/sharded"), "--json"}).json();
   EXPECT_EQ(json["total_bytes"], 236);
   EXPECT_EQ(json["shards"].size(), 3U);
   EXPECT_EQ(json["dtypes"]["int64"], 8);
   const TempFolder folder;
-  EXPECT_TRUE(Command({"bigtorch", "inspect", folder.save({{"a\x1b[2J", torch::ones({3})}})}).shows("a\\x1b[2J  float32[3]"));
+  EXPECT_TRUE(Command({"bigtorch", "inspect", folder.save({{"a\x1b[2J", torch::ones({3})}})})
+                  .shows("a\\x1b[2J  float32[3]"));
   EXPECT_TRUE(Command({"bigtorch", "inspect", folder / "absent"}).refused("does not exist"));
 }
 
 TEST(Commands, Plan) {
-  const auto json = Command({"bigtorch", "plan", fixture("tiny_llama"), "--max-memory", "0=12kB,cpu=5kB", "--json"}).json();
+  const auto json = Command({"bigtorch", "plan", fixture("tiny_llama"), "--max-memory",
+                             "0=12kB,cpu=5kB", "--json"})
+                        .json();
   EXPECT_LE(json["bytes"]["0"], 12'000);
   EXPECT_GT(json["streamed_bytes_per_pass"], 0);
-  EXPECT_TRUE(Command({"bigtorch", "plan", fixture("tiny_llama"), "--max-memory", "cpu=9kB"}).shows("classes or ties"));
-  EXPECT_TRUE(Command({"bigtorch", "plan", fixture("tiny_llama"), "--max-memory", "cpu=9k"}).refused("ambiguous"));
+  EXPECT_TRUE(Command({"bigtorch", "plan", fixture("tiny_llama"), "--max-memory", "cpu=9kB"})
+                  .shows("classes or ties"));
+  EXPECT_TRUE(Command({"bigtorch", "plan", fixture("tiny_llama"), "--max-memory", "cpu=9k"})
+                  .refused("ambiguous"));
 }
 
 TEST(Commands, Convert) {
   const TempFolder folder;
-  EXPECT_TRUE(Command({"bigtorch", "convert", fixture("model_and_ema.pt"), folder.path}).refused("ema, model"));
-  EXPECT_TRUE(Command({"bigtorch", "convert", fixture("model_and_ema.pt"), folder.path, "--key", "ema", "--dtype", "fp16",
-                   "--max-shard-size", "24"}).shows("4 tensors"));
+  EXPECT_TRUE(Command({"bigtorch", "convert", fixture("model_and_ema.pt"), folder.path})
+                  .refused("ema, model"));
+  EXPECT_TRUE(Command({"bigtorch", "convert", fixture("model_and_ema.pt"), folder.path, "--key",
+                       "ema", "--dtype", "fp16", "--max-shard-size", "24"})
+                  .shows("4 tensors"));
   const auto half = [](const at::Tensor& t) { return t.is_floating_point() ? t.to(at::kHalf) : t; };
   EXPECT_TRUE(identical(load_state_dict(folder), recursively_apply(half, sample())));
   EXPECT_EQ(Checkpoint(folder).shards().size(), 2U);
@@ -70,7 +83,8 @@ TEST(Commands, GenerateTakesAConfigAsEditorsSaveItAndRefusesWhatItLacks) {
     auto config = nlohmann::json::parse(read_bytes(fixture("tiny_llama/config.json")));
     config.merge_patch(change);
     folder.write("config.json", "\xEF\xBB\xBF" + config.dump(1) + "\r\n");
-    return Command({"bigtorch-generate", folder.path, "--token-ids", first, "--max-new-tokens", "3", "--max-memory", "cpu=9kB", "--json"});
+    return Command({"bigtorch-generate", folder.path, "--token-ids", first, "--max-new-tokens", "3",
+                    "--max-memory", "cpu=9kB", "--json"});
   };
   const auto tokens = generate(nlohmann::json::object()).json()["token_ids"];
   EXPECT_EQ(tokens.size(), 3U);

@@ -10,21 +10,25 @@ namespace {
 using LanguageModel = std::shared_ptr<generate::LanguageModel>;
 
 LanguageModel empty_language_model(const fs::path& folder) {
-  return init_empty_weights([&] { return generate::make_model(generate::Config::read(folder / "config.json")); });
+  return init_empty_weights(
+      [&] { return generate::make_model(generate::Config::read(folder / "config.json")); });
 }
 
 /// The logits after five tokens, three more, and then each of the rest.
 at::Tensor logits_in_steps(const LanguageModel& model, const at::Tensor& tokens) {
   generate::Cache cache;
   std::vector<at::Tensor> logits;
-  for (const at::Tensor& part : tokens.split_with_sizes({5, 3, 1, 1, 1, 1}, 1)) logits.push_back(model->forward(part, cache));
+  for (const at::Tensor& part : tokens.split_with_sizes({5, 3, 1, 1, 1, 1}, 1))
+    logits.push_back(model->forward(part, cache));
   return torch::stack(logits, 1).cpu();
 }
 
 /// The logits of each of 32 greedy steps.
-at::Tensor greedy_logits(const fs::path& folder, const std::vector<std::int64_t>& prompt, std::int64_t budget) {
+at::Tensor greedy_logits(const fs::path& folder, const std::vector<std::int64_t>& prompt,
+                         std::int64_t budget) {
   const LanguageModel model = empty_language_model(folder);
-  EXPECT_EQ(load_checkpoint_and_dispatch(model, folder, within(budget)).streamed_bytes > 0, budget < compute_module_sizes(model).at(""));
+  EXPECT_EQ(load_checkpoint_and_dispatch(model, folder, within(budget)).streamed_bytes > 0,
+            budget < compute_module_sizes(model).at(""));
   generate::Cache cache;
   std::vector<at::Tensor> logits{model->forward(torch::tensor(prompt).unsqueeze(0), cache)};
   while (logits.size() < 32) logits.push_back(model->forward(logits.back().argmax(1, true), cache));
@@ -34,11 +38,13 @@ at::Tensor greedy_logits(const fs::path& folder, const std::vector<std::int64_t>
 void check_hub_model(const std::string& id, const fs::path& folder) {
   const auto answers = nlohmann::json::parse(read_bytes(fixture("hub_answers.json")))[id];
   const generate::Tokenizer tokenizer(generate::Config::read(folder / "tokenizer.json"));
-  for (const auto& item : answers["texts"]) EXPECT_EQ(nlohmann::json(tokenizer.encode(item[0])), item[1]) << item[0];
+  for (const auto& item : answers["texts"])
+    EXPECT_EQ(nlohmann::json(tokenizer.encode(item[0])), item[1]) << item[0];
 
   const std::int64_t size = compute_module_sizes(empty_language_model(folder)).at("");
   const at::Tensor resident = greedy_logits(folder, answers["texts"][0][1], 2 * size);
-  EXPECT_TRUE(identical(resident.argmax(1), torch::tensor(answers["greedy"].get<std::vector<std::int64_t>>())));
+  EXPECT_TRUE(identical(resident.argmax(1),
+                        torch::tensor(answers["greedy"].get<std::vector<std::int64_t>>())));
   EXPECT_TRUE(identical(greedy_logits(folder, answers["texts"][0][1], size / 2), resident));
 }
 
@@ -50,7 +56,9 @@ TEST(Models, TinyOnesGiveTransformersLogits) {
     const LanguageModel model = empty_language_model(fixture(name));
     load_checkpoint_and_dispatch(model, fixture(name), on_disk());
     EXPECT_TRUE(close(logits_in_steps(model, expected.at("tokens")),
-                      expected.at("logits").index_select(1, torch::tensor({4, 7, 8, 9, 10, 11})), 1e-4)) << name;
+                      expected.at("logits").index_select(1, torch::tensor({4, 7, 8, 9, 10, 11})),
+                      1e-4))
+        << name;
   }
 }
 
@@ -62,7 +70,8 @@ TEST(Models, Gpt2GivesTransformersTokens) {
 
 TEST(Models, SmolLm2GivesTransformersTokens) {
   const std::string id = "HuggingFaceTB/SmolLM2-135M-Instruct";
-  if (throws([&] { (void)Checkpoint(id); }, {"cache"})) GTEST_SKIP() << id << " is not in the Hugging Face cache";
+  if (throws([&] { (void)Checkpoint(id); }, {"cache"}))
+    GTEST_SKIP() << id << " is not in the Hugging Face cache";
   check_hub_model(id, resolve_model_path(id));
 }
 
@@ -85,13 +94,15 @@ TEST(Device, LanguageModelsOverEveryGpuRamAndDisk) {
     std::set<Placement> used;
     for (const auto& [module, device] : report.device_map) used.insert(device);
     EXPECT_EQ(used.size(), split.max_memory.size() + 1) << name;
-    for (const auto& [device, budget] : split.max_memory) EXPECT_LE(report.counters().peak_bytes.at(device), budget);
+    for (const auto& [device, budget] : split.max_memory)
+      EXPECT_LE(report.counters().peak_bytes.at(device), budget);
   }
 }
 
 TEST(Simulated, LlamaTakesNoMoreThanEachDevicesBudget) {
   const LanguageModel model = empty_language_model(fixture("tiny_llama"));
-  load_checkpoint_and_dispatch(model, fixture("tiny_llama"), {.max_memory = {{0, 11'000}, {1, 6000}, {"cpu", 5000}}});
+  load_checkpoint_and_dispatch(model, fixture("tiny_llama"),
+                               {.max_memory = {{0, 11'000}, {1, 6000}, {"cpu", 5000}}});
   EXPECT_LE(simulator::totals.device[0].now, 11'000);
   EXPECT_LE(simulator::totals.device[1].now, 6000);
   EXPECT_GT(simulator::totals.device[1].now, 3000);

@@ -16,9 +16,7 @@ from safetensors.torch import save_file
 from torch import nn
 
 OUT = Path(__file__).parent.parent / "fixtures"
-DTYPES = """float64 float32 float16 bfloat16 int64 int32 int16 int8 uint8 uint16 uint32 uint64
-    complex64 float8_e4m3fn float8_e5m2 float8_e4m3fnuz float8_e5m2fnuz float8_e8m0fnu
-    float4_e2m1fn_x2""".split()
+DTYPES = ["float64", "float32", "float16", "bfloat16", "int64", "int32", "int16", "int8", "uint8", "uint16", "uint32", "uint64", "complex64", "float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz", "float8_e8m0fnu", "float4_e2m1fn_x2"]
 TEXTS = [
     "A model that does not fit in memory",
     "  two spaces,\ttabs\n\n\nand lines \r\n end ",
@@ -114,7 +112,11 @@ def special_files():
 def model_for_test(folder):
     """accelerate's test model: whole, in shards, as TorchScript, and what it computes."""
     (folder / "sharded").mkdir(parents=True)
-    layers = {"linear1": nn.Linear(3, 4), "batchnorm": nn.BatchNorm1d(4), "linear2": nn.Linear(4, 5)}
+    layers = {
+        "linear1": nn.Linear(3, 4),
+        "batchnorm": nn.BatchNorm1d(4),
+        "linear2": nn.Linear(4, 5),
+    }
     model = nn.Sequential(OrderedDict(layers))
     model(torch.randn(8, 3))
     state = model.eval().state_dict()

@@ -84,7 +84,9 @@ def fault_in(model, device_map, budgets, sizes):
 def make_case(seed):
     rng = random.Random(seed)
     tree = Tree(rng)
-    tensors = [nn.Parameter(torch.empty(n, dtype=getattr(torch, d)), False) for d, n in tree.tensors]
+    tensors = [
+        nn.Parameter(torch.empty(n, dtype=getattr(torch, d)), False) for d, n in tree.tensors
+    ]
     model = build(tree.root, tensors)
     dtype = rng.choice([None, None, "float16"])
     sizes = modeling.compute_module_sizes(model, dtype and getattr(torch, dtype))

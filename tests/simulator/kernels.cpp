@@ -17,7 +17,8 @@ using bigtorch::detail::Stack;
 
 /// The same memory as a CPU tensor that owns nothing, as a kernel's pointer owns nothing.
 at::Tensor raw(const at::Tensor& tensor) {
-  return at::from_blob(const_cast<void*>(tensor.const_data_ptr()), tensor.sizes(), tensor.strides(), tensor.scalar_type());
+  return at::from_blob(const_cast<void*>(tensor.const_data_ptr()), tensor.sizes(), tensor.strides(),
+                       tensor.scalar_type());
 }
 
 void launch(int device, double seconds, std::function<void()> work) {
@@ -28,19 +29,24 @@ void launch(int device, double seconds, std::function<void()> work) {
   });
 }
 
-at::Tensor empty_strided(c10::IntArrayRef sizes, c10::IntArrayRef strides, std::optional<at::ScalarType> dtype,
-                         std::optional<at::Layout> /*layout*/, std::optional<c10::Device> device, std::optional<bool> /*pinned*/) {
+at::Tensor empty_strided(c10::IntArrayRef sizes, c10::IntArrayRef strides,
+                         std::optional<at::ScalarType> dtype, std::optional<at::Layout> /*layout*/,
+                         std::optional<c10::Device> device, std::optional<bool> /*pinned*/) {
   const c10::DeviceGuard guard(*device);
   return at::detail::empty_strided_generic(sizes, strides, c10::GetAllocator(device->type()),
-                                           c10::DispatchKeySet(c10::DispatchKey::PrivateUse1), c10::dtype_or_default(dtype));
+                                           c10::DispatchKeySet(c10::DispatchKey::PrivateUse1),
+                                           c10::dtype_or_default(dtype));
 }
 
-at::Tensor empty(c10::IntArrayRef sizes, std::optional<at::ScalarType> dtype, std::optional<at::Layout> layout,
-                 std::optional<c10::Device> device, std::optional<bool> pinned, std::optional<at::MemoryFormat> format) {
-  return empty_strided(sizes, at::empty(sizes, at::kMeta, format).strides(), dtype, layout, device, pinned);
+at::Tensor empty(c10::IntArrayRef sizes, std::optional<at::ScalarType> dtype,
+                 std::optional<at::Layout> layout, std::optional<c10::Device> device,
+                 std::optional<bool> pinned, std::optional<at::MemoryFormat> format) {
+  return empty_strided(sizes, at::empty(sizes, at::kMeta, format).strides(), dtype, layout, device,
+                       pinned);
 }
 
-const at::Tensor& resize_empty(const at::Tensor& self, c10::IntArrayRef sizes, std::optional<at::MemoryFormat> format) {
+const at::Tensor& resize_empty(const at::Tensor& self, c10::IntArrayRef sizes,
+                               std::optional<at::MemoryFormat> format) {
   if (self.sizes() == sizes) return self;
   TORCH_CHECK(self.numel() == 0, "the simulator resizes only empty tensors");
   const at::Tensor fresh = at::empty(sizes, self.options(), format);
@@ -57,11 +63,13 @@ at::Tensor copy_from(const at::Tensor& from, const at::Tensor& to, bool non_bloc
   at::Tensor source = raw(from);
   if (from.is_cpu()) {
     const bool pinned = is_pinned(from.const_data_ptr());
-    (pinned ? totals.pinned_upload_bytes : totals.pageable_upload_bytes) += static_cast<std::int64_t>(from.nbytes());
+    (pinned ? totals.pinned_upload_bytes : totals.pageable_upload_bytes) +=
+        static_cast<std::int64_t>(from.nbytes());
     if (!pinned) source = source.clone();
   }
   if (across) Event::record(current_queue(to.get_device())).block(current_queue(device));
-  launch(device, static_cast<double>(to.nbytes()) / settings.copy_bytes_per_second, [source, target = raw(to)] { target.copy_(source); });
+  launch(device, static_cast<double>(to.nbytes()) / settings.copy_bytes_per_second,
+         [source, target = raw(to)] { target.copy_(source); });
   if (across) Event::record(current_queue(device)).block(current_queue(to.get_device()));
   if (to.is_cpu() || (from.is_cpu() && !non_blocking)) current_queue(device).drain();
   return to;
@@ -71,8 +79,10 @@ c10::Device common_device(const c10::OperatorHandle& op, const Stack& arguments)
   std::optional<c10::Device> device;
   for (const auto& argument : arguments) {
     for_each_tensor(argument, [&](const at::Tensor& tensor) {
-      if (tensor.is_cpu() && (tensor.dim() == 0 || op.schema().name().starts_with("aten::index"))) return;
-      TORCH_CHECK(device.value_or(tensor.device()) == tensor.device(), op.schema().name(), " got tensors on ", *device, " and ", tensor.device());
+      if (tensor.is_cpu() && (tensor.dim() == 0 || op.schema().name().starts_with("aten::index")))
+        return;
+      TORCH_CHECK(device.value_or(tensor.device()) == tensor.device(), op.schema().name(),
+                  " got tensors on ", *device, " and ", tensor.device());
       device = tensor.device();
     });
   }
@@ -83,19 +93,25 @@ template <class Map>
 Stack on_cpu(Stack arguments, const Map& map) {
   for (auto& argument : arguments) {
     map_tensors(argument, [&](const at::Tensor& tensor) {
-      return !tensor.is_cpu() ? map(tensor) : bigtorch::detail::is_wrapped_number(tensor) ? tensor : tensor.clone();
+      return !tensor.is_cpu()                              ? map(tensor)
+             : bigtorch::detail::is_wrapped_number(tensor) ? tensor
+                                                           : tensor.clone();
     });
   }
   return arguments;
 }
 
-/// The op's results on the CPU. They have the right shapes, and values too where the host must wait.
+/// The op's results on the CPU. They have the right shapes, and values too where the host must
+/// wait.
 Stack rehearse(const c10::OperatorHandle& op, const Stack& arguments, Stack& used, int device) {
-  const bool waits = op.hasTag(at::Tag::data_dependent_output) || op.hasTag(at::Tag::dynamic_output_shape);
+  const bool waits =
+      op.hasTag(at::Tag::data_dependent_output) || op.hasTag(at::Tag::dynamic_output_shape);
   if (waits) current_queue(device).drain();
   Stack results = used = on_cpu(arguments, [&](const at::Tensor& tensor) {
     const auto span = bigtorch::detail::extent(tensor.sizes(), tensor.strides());
-    return waits ? raw(tensor).clone() : at::zeros({span}, tensor.scalar_type()).as_strided(tensor.sizes(), tensor.strides());
+    return waits ? raw(tensor).clone()
+                 : at::zeros({span}, tensor.scalar_type())
+                       .as_strided(tensor.sizes(), tensor.strides());
   });
   op.callBoxed(results);
   return results;
@@ -112,18 +128,21 @@ void run_late(const c10::OperatorHandle& op, Stack* stack) {
   for (auto& result : results) {
     map_tensors(result, [&](const at::Tensor& tensor) {
       for (std::size_t i = 0; i < used.size(); ++i) {
-        if (traits.writes[i] && used[i].isTensor() && used[i].toTensor().is_same(tensor)) return resize_empty(arguments[i].toTensor(), tensor.sizes(), {});
+        if (traits.writes[i] && used[i].isTensor() && used[i].toTensor().is_same(tensor))
+          return resize_empty(arguments[i].toTensor(), tensor.sizes(), {});
       }
       return at::empty_strided(tensor.sizes(), tensor.strides(), tensor.options().device(device));
     });
   }
   stack->insert(stack->end(), results.begin(), results.end());
-  launch(device.index(), settings.kernel_microseconds * 1e-6, [op, values = on_cpu(arguments, raw), targets = on_cpu(results, raw)]() mutable {
-    op.callBoxed(values);
-    for (std::size_t i = 0; i < values.size(); ++i) {
-      if (values[i].isTensor() && values[i].toTensor().defined()) targets[i].toTensor().copy_(values[i].toTensor());
-    }
-  });
+  launch(device.index(), settings.kernel_microseconds * 1e-6,
+         [op, values = on_cpu(arguments, raw), targets = on_cpu(results, raw)]() mutable {
+           op.callBoxed(values);
+           for (std::size_t i = 0; i < values.size(); ++i) {
+             if (values[i].isTensor() && values[i].toTensor().defined())
+               targets[i].toTensor().copy_(values[i].toTensor());
+           }
+         });
 }
 
 bool can_share_data(const at::Tensor& /*self*/, const at::Tensor& /*other*/) { return true; }
@@ -135,7 +154,8 @@ void register_kernels() {
     static auto& all = *new std::deque<torch::Library>;
     return all.emplace_back(torch::Library::IMPL, name, key, __FILE__, __LINE__);
   };
-  library("_", c10::DispatchKey::PrivateUse1).fallback(torch::CppFunction::makeFromBoxedFunction<&run_late>());
+  library("_", c10::DispatchKey::PrivateUse1)
+      .fallback(torch::CppFunction::makeFromBoxedFunction<&run_late>());
   library("aten", c10::DispatchKey::PrivateUse1)
       .impl("empty.memory_format", empty)
       .impl("empty_strided", empty_strided)
@@ -143,7 +163,8 @@ void register_kernels() {
       .impl("_copy_from", copy_from)
       .impl("convolution", torch::CppFunction::makeFromBoxedFunction<&run_late>())
       .impl("_has_compatible_shallow_copy_type", can_share_data);
-  library("aten", c10::DispatchKey::AutogradPrivateUse1).impl("_has_compatible_shallow_copy_type", can_share_data);
+  library("aten", c10::DispatchKey::AutogradPrivateUse1)
+      .impl("_has_compatible_shallow_copy_type", can_share_data);
 }
 
 }  // namespace simulator

@@ -25,7 +25,9 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
     return {kType, std::exchange(current_device, index_of(device))};
   }
   void setDevice(c10::Device device) const override { uncheckedSetDevice(device); }
-  void uncheckedSetDevice(c10::Device device) const noexcept override { current_device = device.index(); }
+  void uncheckedSetDevice(c10::Device device) const noexcept override {
+    current_device = device.index();
+  }
 
   [[nodiscard]] c10::Stream getStream(c10::Device device) const override {
     return c10::Stream(c10::Stream::UNSAFE, device, current_streams.at(index_of(device)));
@@ -35,27 +37,38 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
     return c10::Stream(c10::Stream::UNSAFE, device, 1 + next++ % (kStreams - 1));
   }
   [[nodiscard]] c10::Stream exchangeStream(c10::Stream stream) const override {
-    return c10::Stream(c10::Stream::UNSAFE, stream.device(), std::exchange(current_streams.at(stream.device_index()), stream.id()));
+    return c10::Stream(c10::Stream::UNSAFE, stream.device(),
+                       std::exchange(current_streams.at(stream.device_index()), stream.id()));
   }
-  void synchronizeStream(const c10::Stream& stream) const override { queue_of(stream.device_index(), stream.id()).drain(); }
+  void synchronizeStream(const c10::Stream& stream) const override {
+    queue_of(stream.device_index(), stream.id()).drain();
+  }
 
-  void record(void** event, const c10::Stream& stream, c10::DeviceIndex /*device*/, c10::EventFlag /*flag*/) const override {
+  void record(void** event, const c10::Stream& stream, c10::DeviceIndex /*device*/,
+              c10::EventFlag /*flag*/) const override {
     delete static_cast<Event*>(*event);
     *event = new Event(Event::record(queue_of(stream.device_index(), stream.id())));
   }
   void block(void* event, const c10::Stream& stream) const override {
-    if (event != nullptr) static_cast<Event*>(event)->block(queue_of(stream.device_index(), stream.id()));
+    if (event != nullptr)
+      static_cast<Event*>(event)->block(queue_of(stream.device_index(), stream.id()));
   }
   void synchronizeEvent(void* event) const override {
     if (event != nullptr) static_cast<Event*>(event)->await();
   }
-  void destroyEvent(void* event, c10::DeviceIndex /*device*/) const noexcept override { delete static_cast<Event*>(event); }
+  void destroyEvent(void* event, c10::DeviceIndex /*device*/) const noexcept override {
+    delete static_cast<Event*>(event);
+  }
 };
 
 /// As in torch's CUDA allocator, a block is safe only on the stream that it was allocated on: it is
 /// poisoned there, in order, when taken and when freed.
 struct Block {
-  Block(int device, std::size_t bytes) : device(device), queue(current_queue(device)), data(new std::byte[bytes + 256]), bytes(bytes) {
+  Block(int device, std::size_t bytes)
+      : device(device),
+        queue(current_queue(device)),
+        data(new std::byte[bytes + 256]),
+        bytes(bytes) {
     totals.device[device].add(static_cast<std::int64_t>(bytes));
     ++totals.allocations;
     poison();
@@ -64,7 +77,8 @@ struct Block {
     totals.device[device].add(-static_cast<std::int64_t>(bytes));
     poison();
     // A wrong late use must read poison, not crash, so every stream keeps the memory a while.
-    for (int i = 0; i < kDevices * kStreams; ++i) queue_of(i / kStreams, i % kStreams).push([kept = data] {});
+    for (int i = 0; i < kDevices * kStreams; ++i)
+      queue_of(i / kStreams, i % kStreams).push([kept = data] {});
   }
   Block(const Block&) = delete;
   Block& operator=(const Block&) = delete;
@@ -81,19 +95,29 @@ struct Block {
 
 struct Allocator final : c10::DeviceAllocator {
   c10::DataPtr allocate(std::size_t bytes) override {
-    TORCH_CHECK_WITH(OutOfMemoryError, bytes <= getMemoryInfo(current_device).first, "the simulated device is out of memory");
+    TORCH_CHECK_WITH(OutOfMemoryError, bytes <= getMemoryInfo(current_device).first,
+                     "the simulated device is out of memory");
     auto* block = new Block(current_device, bytes);
     void* start = block->data.get();
     std::size_t room = bytes + 256;
-    return {std::align(256, bytes, start, room), block, [](void* freed) { delete static_cast<Block*>(freed); }, {kType, current_device}};
+    return {std::align(256, bytes, start, room),
+            block,
+            [](void* freed) { delete static_cast<Block*>(freed); },
+            {kType, current_device}};
   }
   std::pair<std::size_t, std::size_t> getMemoryInfo(c10::DeviceIndex device) override {
     return {settings.capacity - totals.device[device].now, settings.capacity.load()};
   }
-  c10::CachingDeviceAllocator::DeviceStats getDeviceStats(c10::DeviceIndex /*device*/) override { return {}; }
+  c10::CachingDeviceAllocator::DeviceStats getDeviceStats(c10::DeviceIndex /*device*/) override {
+    return {};
+  }
   bool initialized() override { return true; }
-  void copy_data(void* /*to*/, const void* /*from*/, std::size_t /*bytes*/) const override { TORCH_CHECK(false, "not simulated"); }
-  void recordStream(const c10::DataPtr& /*data*/, c10::Stream /*stream*/) override { TORCH_CHECK(false, "not simulated"); }
+  void copy_data(void* /*to*/, const void* /*from*/, std::size_t /*bytes*/) const override {
+    TORCH_CHECK(false, "not simulated");
+  }
+  void recordStream(const c10::DataPtr& /*data*/, c10::Stream /*stream*/) override {
+    TORCH_CHECK(false, "not simulated");
+  }
   void emptyCache(c10::MempoolId_t /*pool*/) override {}
   void resetAccumulatedStats(c10::DeviceIndex /*device*/) override {}
   void resetPeakStats(c10::DeviceIndex /*device*/) override {}
@@ -126,7 +150,8 @@ void unpin(void* data) {
 bool is_pinned(const void* data) {
   const std::lock_guard lock(pinned_mutex);
   const auto range = pinned_ranges.lower_bound(data);
-  return range != pinned_ranges.end() && data < static_cast<const std::byte*>(range->first) + range->second;
+  return range != pinned_ranges.end() &&
+         data < static_cast<const std::byte*>(range->first) + range->second;
 }
 
 void install() {

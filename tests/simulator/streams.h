@@ -32,7 +32,9 @@ class Queue {
     changed_.wait(lock, [&] { return done_ >= position; });
   }
 
-  void drain() { await(push([] {})); }
+  void drain() {
+    await(push([] {}));
+  }
 
  private:
   [[noreturn]] void run() {
@@ -76,7 +78,9 @@ struct Event {
   Queue* queue;
   std::uint64_t position;
 
-  static Event record(Queue& queue) { return {&queue, queue.push([] {})}; }
+  static Event record(Queue& queue) {
+    return {&queue, queue.push([] {})};
+  }
   void await() const { queue->await(position); }
   void block(Queue& other) const {
     other.push([*this] { await(); });

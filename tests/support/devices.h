@@ -4,8 +4,9 @@
 
 namespace bigtorch {
 
-#define REQUIRE_ACCELERATORS(count) \
-  if (detail::accelerator_count() < (count)) GTEST_SKIP() << "needs " << (count) << " accelerator(s)"
+#define REQUIRE_ACCELERATORS(count)          \
+  if (detail::accelerator_count() < (count)) \
+  GTEST_SKIP() << "needs " << (count) << " accelerator(s)"
 
 inline c10::Device gpu(int index) { return Placement(index).device(); }
 
@@ -13,7 +14,8 @@ inline c10::Device gpu(int index) { return Placement(index).device(); }
 inline c10::Device best_device() { return detail::accelerator_count() > 0 ? gpu(0) : at::kCPU; }
 
 /// Moves a parameter and a buffer there and back, by their own module and by their full names.
-inline void check_set_module_tensor_for_device(ModelForTest& model, Placement first, Placement second) {
+inline void check_set_module_tensor_for_device(ModelForTest& model, Placement first,
+                                               Placement second) {
   const auto check = [&](nn::Module& module, const std::string& name, const at::Tensor& tensor) {
     EXPECT_EQ(tensor.device(), first.device());
     set_module_tensor_to_device(module, name, second);
@@ -34,7 +36,8 @@ inline void check_set_module_tensor_for_device(ModelForTest& model, Placement fi
 
 /// The same weights as one file, as an index, and as a folder.
 inline std::vector<fs::path> model_for_test_checkpoints() {
-  return {fixture("model_for_test/pt_model.bin"), fixture("model_for_test/sharded/weight_map.index.json"),
+  return {fixture("model_for_test/pt_model.bin"),
+          fixture("model_for_test/sharded/weight_map.index.json"),
           fixture("model_for_test/sharded")};
 }
 

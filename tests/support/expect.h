@@ -33,16 +33,21 @@ inline testing::AssertionResult identical(const at::Tensor& a, const at::Tensor&
   if (a.dtype() == b.dtype() && a.sizes() == b.sizes() && bytes(a).equal(bytes(b))) {
     return testing::AssertionSuccess();
   }
-  return testing::AssertionFailure() << a.dtype() << a.sizes() << " differs from " << b.dtype() << b.sizes();
+  return testing::AssertionFailure()
+         << a.dtype() << a.sizes() << " differs from " << b.dtype() << b.sizes();
 }
 
-inline testing::AssertionResult close(const at::Tensor& a, const at::Tensor& b, double tolerance = 1e-5) {
-  if (a.sizes() == b.sizes() && a.cpu().allclose(b.cpu(), tolerance, tolerance)) return testing::AssertionSuccess();
-  return testing::AssertionFailure() << "they differ by " << (a.cpu() - b.cpu()).abs().max().item<double>();
+inline testing::AssertionResult close(const at::Tensor& a, const at::Tensor& b,
+                                      double tolerance = 1e-5) {
+  if (a.sizes() == b.sizes() && a.cpu().allclose(b.cpu(), tolerance, tolerance))
+    return testing::AssertionSuccess();
+  return testing::AssertionFailure()
+         << "they differ by " << (a.cpu() - b.cpu()).abs().max().item<double>();
 }
 
 inline testing::AssertionResult identical(const StateDict& a, const StateDict& b) {
-  if (a.size() != b.size()) return testing::AssertionFailure() << a.size() << " tensors against " << b.size();
+  if (a.size() != b.size())
+    return testing::AssertionFailure() << a.size() << " tensors against " << b.size();
   for (const auto& [name, tensor] : a) {
     if (auto result = identical(tensor, b.at(name)); !result) return result << " in " << name;
   }
@@ -58,6 +63,8 @@ Names keys_of(const Map& map) {
   return names;
 }
 
-inline std::ostream& operator<<(std::ostream& out, const ByteSize& size) { return out << std::int64_t{size}; }
+inline std::ostream& operator<<(std::ostream& out, const ByteSize& size) {
+  return out << std::int64_t{size};
+}
 
 }  // namespace bigtorch

@@ -46,15 +46,16 @@ int fail_allocation(int number) { return std::exchange(allocations_left, number)
 
 }  // namespace faults
 
-// NOLINTBEGIN(readability-inconsistent-declaration-parameter-name)
 extern "C" ssize_t pread(int fd, void* data, std::size_t count, off_t offset) {
-  return faults::fails(faults::Call::kRead, count) ? -1 : syscall(SYS_pread64, fd, data, count, offset);
+  return faults::fails(faults::Call::kRead, count) ? -1
+                                                   : syscall(SYS_pread64, fd, data, count, offset);
 }
 
 extern "C" ssize_t pwrite(int fd, const void* data, std::size_t count, off_t offset) {
-  return faults::fails(faults::Call::kWrite, count) ? -1 : syscall(SYS_pwrite64, fd, data, count, offset);
+  return faults::fails(faults::Call::kWrite, count)
+             ? -1
+             : syscall(SYS_pwrite64, fd, data, count, offset);
 }
-// NOLINTEND(readability-inconsistent-declaration-parameter-name)
 
 // A sanitizer needs its own operator new.
 #if !defined(__SANITIZE_ADDRESS__) && !defined(__SANITIZE_THREAD__)

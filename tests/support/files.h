@@ -10,7 +10,9 @@ namespace bigtorch {
 
 namespace fs = std::filesystem;
 
-inline fs::path fixture(const std::string& name) { return fs::path(BIGTORCH_SOURCE_DIR) / "tests/fixtures" / name; }
+inline fs::path fixture(const std::string& name) {
+  return fs::path(BIGTORCH_SOURCE_DIR) / "tests/fixtures" / name;
+}
 
 /// What each file in fixtures/sample holds, as tests/python/make_fixtures.py defines it.
 inline StateDict sample() {
@@ -37,13 +39,13 @@ class TempFolder {
   operator const fs::path&() const { return path; }
   fs::path operator/(const fs::path& name) const { return path / name; }
 
-  fs::path write(const fs::path& name, const std::string& bytes) const {  // NOLINT(modernize-use-nodiscard)
+  fs::path write(const fs::path& name, const std::string& bytes) const {
     fs::create_directories((path / name).parent_path());
     std::ofstream(path / name, std::ios::binary) << bytes;
     return path / name;
   }
 
-  fs::path save(const StateDict& tensors, const SaveOptions& options = {}) const {  // NOLINT(modernize-use-nodiscard)
+  fs::path save(const StateDict& tensors, const SaveOptions& options = {}) const {
     LazyTensors lazy;
     for (const auto& [name, tensor] : tensors) lazy.set(name, LazyTensor(tensor));
     save_tensors(lazy, path, options);

@@ -42,7 +42,8 @@ using ModulePtr = std::shared_ptr<nn::Module>;
 struct Child {
   Child(std::string name, ModulePtr module) : name(std::move(name)), module(std::move(module)) {}
   template <class Impl>
-  Child(std::string name, const nn::ModuleHolder<Impl>& holder) : Child(std::move(name), holder.ptr()) {}
+  Child(std::string name, const nn::ModuleHolder<Impl>& holder)
+      : Child(std::move(name), holder.ptr()) {}
 
   std::string name;
   ModulePtr module;
@@ -52,7 +53,8 @@ struct Child {
 inline ModulePtr group(const std::vector<Child>& children, const StateDict& parameters = {},
                        const StateDict& buffers = {}) {
   auto module = std::make_shared<nn::Module>();
-  for (const auto& [name, value] : parameters) module->register_parameter(name, value, value.is_floating_point());
+  for (const auto& [name, value] : parameters)
+    module->register_parameter(name, value, value.is_floating_point());
   for (const auto& child : children) module->register_module(child.name, child.module);
   for (const auto& [name, value] : buffers) module->register_buffer(name, value);
   return module;
@@ -102,7 +104,8 @@ struct Saved {
 
 /// Eight layers of 256 KiB, which is where direct reads begin.
 struct SavedMlp : Saved<nn::Sequential> {
-  explicit SavedMlp(std::int64_t width = 256, int layers = 8, const fs::path& parent = fs::temp_directory_path())
+  explicit SavedMlp(std::int64_t width = 256, int layers = 8,
+                    const fs::path& parent = fs::temp_directory_path())
       : Saved([=] { return mlp(width, layers); }, parent),
         input(torch::randn({2, width})),
         output(reference->forward(input)) {}

@@ -17,7 +17,8 @@ namespace bigtorch {
 inline std::int64_t process_status(const std::string& field) {
   std::ifstream status("/proc/self/status");
   for (std::string line; std::getline(status, line);) {
-    if (line.starts_with(field)) return std::stoll(line.substr(field.size() + 1)) * (line.ends_with("kB") ? 1024 : 1);
+    if (line.starts_with(field))
+      return std::stoll(line.substr(field.size() + 1)) * (line.ends_with("kB") ? 1024 : 1);
   }
   throw std::runtime_error("no " + field);
 }

@@ -3,7 +3,8 @@
 namespace bigtorch {
 
 TEST(Util, FindDevice) {
-  EXPECT_EQ(find_device(std::tuple(1, std::string("a"), torch::tensor({1, 2, 3}))), c10::Device(at::kCPU));
+  EXPECT_EQ(find_device(std::tuple(1, std::string("a"), torch::tensor({1, 2, 3}))),
+            c10::Device(at::kCPU));
   const std::map<std::string, c10::IValue> map{{"a", 1}, {"b", torch::tensor({1, 2, 3})}};
   EXPECT_EQ(find_device(map), c10::Device(at::kCPU));
   EXPECT_EQ(find_device(std::tuple(1, "a")), std::nullopt);
@@ -14,10 +15,13 @@ TEST(Util, RecursivelyApplyKeepsTypesAndLeavesItsInput) {
   c10::Dict<std::string, at::Tensor> dict;
   dict.insert("a", half);
   const c10::IValue boxed = c10::ivalue::Tuple::create(dict, c10::List<at::Tensor>({half}), 1);
-  const auto [value, maybe, either, state, whole] = convert_to_fp32(
-      std::tuple(boxed, std::optional(half), std::variant<int, at::Tensor>(half), StateDict{{"a", half}}, torch::tensor(1)));
-  for (const at::Tensor& tensor : {value.toTupleRef().elements()[0].toGenericDict().at("a").toTensor(),
-                                   value.toTupleRef().elements()[1].toTensorVector()[0], *maybe, std::get<1>(either), state.at("a")}) {
+  const auto [value, maybe, either, state, whole] =
+      convert_to_fp32(std::tuple(boxed, std::optional(half), std::variant<int, at::Tensor>(half),
+                                 StateDict{{"a", half}}, torch::tensor(1)));
+  for (const at::Tensor& tensor :
+       {value.toTupleRef().elements()[0].toGenericDict().at("a").toTensor(),
+        value.toTupleRef().elements()[1].toTensorVector()[0], *maybe, std::get<1>(either),
+        state.at("a")}) {
     EXPECT_EQ(tensor.scalar_type(), at::kFloat);
   }
   EXPECT_EQ(whole.scalar_type(), at::kLong);
@@ -39,7 +43,9 @@ TEST(Util, PatchEnvironment) {
 }
 
 TEST(Util, HooksRunAroundForward) {
-  const auto wrapped = wrap_forward(nn::ReLU(), [](at::Tensor& x) { x = -x; }, [](const at::Tensor& y) { return y.sum().item<int>(); });
+  const auto wrapped = wrap_forward(
+      nn::ReLU(), [](at::Tensor& x) { x = -x; },
+      [](const at::Tensor& y) { return y.sum().item<int>(); });
   EXPECT_EQ(wrapped->forward(torch::tensor({-3, 5})), 3);
 }
 

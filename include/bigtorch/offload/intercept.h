@@ -73,9 +73,11 @@ inline void refuse_writes(const Call& call) {
     const auto* borrowed = backing_as<Borrowed>(tensor);
     if (weight == nullptr && borrowed == nullptr) return;
     const std::string& name = weight != nullptr ? weight->name : borrowed->name;
-const bool trains = !call.traits().mutates || name.ends_with("num_batches_tracked");
-fail("'", name, "' is offloaded, so what ", call.name(), " writes to it would be lost. Keep it resident, or call undispatch_model first", trains ? "; for inference, call eval()" : "",
-call.name() == "set_" ? "; to load other weights, call load_checkpoint_and_dispatch" : "");
+    const bool trains = !call.traits().mutates || name.ends_with("num_batches_tracked");
+    fail("'", name, "' is offloaded, so what ", call.name(),
+         " writes to it would be lost. Keep it resident, or call undispatch_model first",
+         trains ? "; for inference, call eval()" : "",
+         call.name() == "set_" ? "; to load other weights, call load_checkpoint_and_dispatch" : "");
   };
   call.each_written(refuse);
   // In training mode these update their statistics, though their schemas do not say so.

@@ -50,12 +50,12 @@ class Window : public std::enable_shared_from_this<Window> {
     Reservation(std::shared_ptr<Window> window, const std::vector<Rows>& wanted, bool in_sequence)
         : running_{std::move(window), {}} {
       try {
-running_.window->reserve(wanted, in_sequence, running_.slots, storages_);
-} catch (const CheckpointError&) {
-// The fault may be that of a prefetch, and over by now.
-running_.window->finish(std::exchange(running_.slots, {}));
-running_.window->reserve(wanted, in_sequence, running_.slots, storages_);
-}
+        running_.window->reserve(wanted, in_sequence, running_.slots, storages_);
+      } catch (const CheckpointError&) {
+        // The fault may be that of a prefetch, and over by now.
+        running_.window->finish(std::exchange(running_.slots, {}));
+        running_.window->reserve(wanted, in_sequence, running_.slots, storages_);
+      }
     }
     [[nodiscard]] const std::vector<c10::Storage>& storages() const { return storages_; }
 
@@ -211,7 +211,7 @@ running_.window->reserve(wanted, in_sequence, running_.slots, storages_);
     if (is_slice && cost.use == Use::kLookup) return;
     Rows& last = last_used_[std::this_thread::get_id()];
     if (last == rows) return;
-const bool enters_expert =
+    const bool enters_expert =
         cost.branch >= 0 && (last.weight < 0 || weights_[last.weight].cost.branch != cost.branch);
     predictor_.observe(last, rows, is_slice || enters_expert, hit);
     last = rows;

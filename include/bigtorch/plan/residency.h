@@ -214,7 +214,8 @@ class ResidencyPlanner {
   }
 
   /// accelerate does not count buffers of offloaded modules, padding or staging. Where its map
-  /// would break a budget through them, or leave an op no room to run whole, it is made again for a smaller one.
+  /// would break a budget through them, or leave an op no room to run whole, it is made again for a
+  /// smaller one.
   [[nodiscard]] Residency as_accelerate() const {
     using Strategy = DeviceMapOption::Strategy;
     const Strategy strategy = request_.device_map.strategy();
@@ -229,12 +230,13 @@ class ResidencyPlanner {
     for (std::int64_t step = 1;; step *= 2) {
       Residency plan = settle(resolve(tree_, SequentialPlanner(tree_, options).plan()), {});
       const bool on_gpu = plan.main.is_accelerator();
-const std::int64_t lacking = window_range(plan.streamed, budget(plan.main), on_gpu).whole - plan.window;
-const auto device = lacking > 0 ? plan.main : over_budget(plan);
-const ByteSize* allowed = device ? options.max_memory.find(*device) : nullptr;
-if (allowed == nullptr || device->is_disk() || *allowed == 0) return plan;
-const std::int64_t cut = std::max({step, lacking, plan.bytes[*device] - budget(*device)});
-options.max_memory.set(*device, std::max<std::int64_t>(*allowed - cut, 0));
+      const std::int64_t lacking =
+          window_range(plan.streamed, budget(plan.main), on_gpu).whole - plan.window;
+      const auto device = lacking > 0 ? plan.main : over_budget(plan);
+      const ByteSize* allowed = device ? options.max_memory.find(*device) : nullptr;
+      if (allowed == nullptr || device->is_disk() || *allowed == 0) return plan;
+      const std::int64_t cut = std::max({step, lacking, plan.bytes[*device] - budget(*device)});
+      options.max_memory.set(*device, std::max<std::int64_t>(*allowed - cut, 0));
     }
   }
 

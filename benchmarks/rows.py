@@ -1,0 +1,133 @@
+"""What the benchmark measures: each row's conditions, and the command of each contender."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+GB = 1_000_000_000
+SIZES = {"llama": 4_155_000_000, "smollm2": 269_000_000, "deep": 391_000_000}
+
+
+@dataclass(frozen=True)
+class Run:
+    """In `command`, MODEL stands for the model's folder and OUT for an empty place."""
+
+    name: str
+    model: str | None
+    command: str
+
+
+@dataclass(frozen=True)
+class Row:
+    title: str
+    metric: str
+    ours: list[Run]
+    peers: list[Run]
+    cold: bool = False
+    leave: int | None = None
+
+
+def generators(model: str, flags: str, *names: str) -> list[Run]:
+    commands = {
+        "bigtorch": "bigtorch-generate --json",
+        "mmap": "bigtorch-generate --json --mmap",
+        "transformers": "peer_generate.py transformers",
+        "accelerate": "peer_generate.py accelerate",
+    }
+    return [Run(name, model, f"{commands[name]} MODEL {flags}") for name in names]
+
+
+def llama_cpp(prompt: int, tokens: int) -> Run:
+    flags = f"-p {prompt} -n {tokens} -r 1 -o json{' --no-warmup' if prompt else ''}"
+    return Run("llama.cpp", "llama-gguf", f"llama-bench -m MODEL/model.gguf {flags}")
+
+
+def decoding(model: str, budget: int | None = None) -> str:
+    limit = f" --max-memory cpu={budget}" if budget else ""
+    return f"--token-ids 1 --max-new-tokens {16 if model == 'smollm2' else 6}{limit}"
+
+
+def generation_rows() -> Iterator[Row]:
+    python = ("transformers", "accelerate")
+    for budget in (GB, 2 * GB, 3 * GB):
+        flags = decoding("llama", budget)
+        ours = generators("llama", flags, "bigtorch")
+        peers = [*generators("llama", flags, *python), llama_cpp(0, 5)]
+        leave = budget + 800_000_000
+        title = f"Token, llama, budget {budget // GB} GB, {leave / GB} GB of RAM left"
+        yield Row(title, "s_per_token", ours, peers, cold=True, leave=leave)
+
+    halves = [(model, SIZES[model] // 2) for model in ("smollm2", "deep")]
+    for model, budget in [("llama", GB), ("llama", 2 * GB), ("llama", 3 * GB), *halves]:
+        flags = decoding(model, budget)
+        title = f"Token, {model}, budget {budget / GB:.2g} GB, RAM to spare"
+        ours = generators(model, flags, "bigtorch", "mmap")
+        yield Row(title, "s_per_token", ours, generators(model, flags, *python))
+
+    for model in SIZES:
+        ours = generators(model, decoding(model), "bigtorch", "mmap")
+        peers = generators(model, decoding(model), "transformers")
+        plain = Run("plain module", model, "bigtorch-bench plain MODEL 12")
+        yield Row(f"Token, {model}, all resident", "s_per_token", [*ours, plain], peers)
+        yield Row(f"Warm start, {model}, all resident", "ready_s", ours, peers)
+        yield Row(f"Cold start, {model}, all resident", "ready_s", ours[:1], peers, cold=True)
+
+    flags = decoding("llama", 2 * GB)
+    ours = generators("llama", flags, "bigtorch", "mmap")
+    peers = generators("llama", flags, "transformers")
+    yield Row("Warm start, llama, budget 2 GB", "ready_s", ours, peers)
+    yield Row("Cold start, llama, budget 2 GB", "ready_s", ours[:1], peers, cold=True)
+
+    first = f"--token-ids 1 --max-new-tokens 1 --max-memory cpu={2 * GB}"
+    pair = generators("llama-bin", first, "bigtorch", "accelerate")
+    yield Row("Cold start, .bin shards, budget 2 GB", "ready_s", pair[:1], pair[1:], cold=True)
+
+    prompt = first.replace("-ids 1", "-ids " + ",".join(map(str, range(128))))
+    ours = [
+        Run("bigtorch", "llama", f"bigtorch-generate --json MODEL {prompt} --compute-dtype fp32"),
+        Run("in bf16", "llama", f"bigtorch-generate --json MODEL {prompt}"),
+    ]
+    fp32 = f"peer_generate.py transformers MODEL {prompt} --dtype float32"
+    peers = [*generators("llama", prompt, "transformers"), Run("transformers fp32", "llama", fp32)]
+    yield Row("128-token prompt, budget 2 GB", "prompt_s", ours, [*peers, llama_cpp(128, 0)])
+
+
+def task_row(title: str, model: str | None, task: str, peer: str | None, cold: bool = False) -> Row:
+    peers = [Run(peer, model, f"peer_tasks.py {task}")] if peer else []
+    return Row(title, "load_s", [Run("bigtorch", model, f"bigtorch-bench {task}")], peers, cold)
+
+
+def task_rows() -> Iterator[Row]:
+    for model in SIZES:
+        row = task_row(f"Cold read, {model}", model, "read MODEL", None, cold=True)
+        for reader in ("safetensors", "fastsafetensors", "runai"):
+            row.peers.append(Run(reader, model, f"peer_tasks.py read MODEL {reader}"))
+        if model == "llama":
+            row.peers.append(Run("torch.load", "llama-bin", "peer_tasks.py read MODEL torch"))
+        yield row
+    yield task_row("Load as fp32, llama", "llama", "cast MODEL", "transformers")
+    yield task_row("Empty init, 1000 x Linear(10000, 10000)", None, "init_linear", "accelerate")
+    yield task_row("Empty init, 70B Llama", "llama-70b", "init_llama MODEL", "accelerate")
+    fills = [Run(name, None, f"bigtorch-bench fill {name}") for name in ("skip", "ordinary")]
+    yield Row("EmptyInit, Linear(10000, 10000)", "load_s", fills[:1], fills[1:])
+    for count in (4000, 40_000):
+        yield task_row(f"Device map, {count:,} tensors", None, f"plan {count}", "accelerate")
+    for count in (1000, 10_000):
+        title = f"Load and dispatch {count:,} tiny tensors"
+        yield task_row(title, f"tiny-{count}", f"tiny MODEL {count}", "accelerate")
+    for count in (10_000, 100_000):
+        yield task_row(f"Open {count:,} tensors", f"tiny-{count}", "open MODEL", None)
+    yield task_row("save_model, llama", "llama", "save MODEL OUT", "transformers")
+    yield task_row("convert, .bin shards", "llama-bin", "convert MODEL OUT", "safetensors")
+    yield task_row("Flatten and restore, llama", "llama", "flatten MODEL", "torch")
+
+
+def gpu_rows() -> Iterator[Row]:
+    flags = f"--token-ids 1 --max-new-tokens 16 --max-memory cpu={16 * GB},0="
+    pair = generators("llama", flags + str(16 * GB), "bigtorch", "transformers")
+    yield Row("Cold start on the GPU, llama", "ready_s", pair[:1], pair[1:], cold=True)
+    pair = generators("llama", flags + str(2 * GB), "bigtorch", "accelerate")
+    yield Row(
+        "Token, llama, 2 GB on the GPU and the rest in RAM", "s_per_token", pair[:1], pair[1:]
+    )
+    copy = Run("torch", None, f"peer_tasks.py pinned_copy {2 * GB}")
+    yield Row("Pinned copy of 2 GB", "load_s", [copy], [])

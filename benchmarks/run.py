@@ -1,0 +1,140 @@
+"""Print the benchmark table, with the peers measured beside bigtorch. Run nothing else meanwhile."""
+
+import argparse
+import json
+import os
+import re
+import statistics
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import machine
+import rows
+from rows import Row, Run
+
+HERE = Path(__file__).parent
+Figures = dict[str, float]
+# A warm run that read more than this from the disk was not warm, and is repeated.
+WARM_BYTES = 50_000_000
+
+
+def become_first_victim() -> None:
+    Path("/proc/self/oom_score_adj").write_text("1000")
+
+
+def parse(output: str) -> Figures:
+    if output.startswith("["):
+        test = json.loads(output)[0]
+        seconds = test["avg_ns"] / 1e9
+        return {"s_per_token": seconds / max(test["n_gen"], 1), "prompt_s": seconds}
+    figures = json.loads(output.splitlines()[-1])
+    figures["prompt_s"] = figures["ready_s"] - figures["load_s"]
+    return {key: value for key, value in figures.items() if isinstance(value, int | float)}
+
+
+class Bench:
+    def __init__(self, args: argparse.Namespace) -> None:
+        self.args = args
+        self.samples: dict[tuple[Run, bool, int | None], list[Figures]] = {}
+
+    def folder(self, model: str) -> Path:
+        folder: Path = self.args.models / model
+        if not (folder / ".ready").exists():
+            print(f"making {folder}", file=sys.stderr)
+            make = [sys.executable, HERE / "make_models.py", self.args.models, model]
+            subprocess.run(make, check=True, stdout=sys.stderr)
+            os.sync()
+        return folder
+
+    def run_once(self, run: Run, cold: bool) -> Figures:
+        folder = self.folder(run.model) if run.model else None
+        if folder:
+            (machine.evict if cold else machine.warm)(folder)
+        with tempfile.TemporaryDirectory(dir=self.args.models) as scratch:
+            places = {"MODEL": str(folder), "OUT": f"{scratch}/out"}
+            words = [re.sub("^MODEL|^OUT", lambda m: places[m[0]], w) for w in run.command.split()]
+            if words[0].endswith(".py"):
+                words[:1] = [sys.executable, str(HERE / words[0])]
+            path = f"{self.args.bin}:{os.environ['PATH']}"
+            done = subprocess.run(
+                words,
+                env=os.environ | {"TMPDIR": scratch, "PATH": path},
+                capture_output=True,
+                text=True,
+                preexec_fn=become_first_victim,
+                check=False,
+            )
+        if done.returncode != 0:
+            print(f"{run.name} ended with {done.returncode}: {done.stderr[-500:]}", file=sys.stderr)
+            return {}
+        return parse(done.stdout)
+
+    def measure(self, row: Row) -> dict[str, Figures]:
+        """Medians. The contenders take turns, and rows share the runs that they have in common."""
+        runs = row.ours + ([] if self.args.no_peers else row.peers)
+        samples = {run: self.samples.setdefault((run, row.cold, row.leave), []) for run in runs}
+        for run in runs:
+            if run.model:
+                self.folder(run.model)
+        with machine.squeezed(row.leave):
+            for run in runs * self.args.repeats:
+                if len(samples[run]) == self.args.repeats:
+                    continue
+                figures = self.run_once(run, row.cold)
+                if not row.cold and figures.get("disk_read_bytes", 0) > WARM_BYTES:
+                    figures = self.run_once(run, row.cold)
+                samples[run].append(figures)
+        finished = {run.name: [figures for figures in samples[run] if figures] for run in runs}
+        return {
+            name: {key: statistics.median(figures[key] for figures in ran) for key in ran[0]}
+            for name, ran in finished.items()
+            if ran
+        }
+
+
+def table_line(row: Row, results: dict[str, Figures]) -> str:
+    def cell(run: Run) -> str:
+        if run.name not in results:
+            return f"{run.name}: no result"
+        figures = results[run.name]
+        peak = figures.get("peak_rss_bytes")
+        label = "" if run.name == "bigtorch" else f"{run.name} "
+        return f"{label}{figures[row.metric]:.3g}" + (f" ({peak / 1e9:.2f})" if peak else "")
+
+    def seconds(runs: list[Run]) -> list[float]:
+        return [results[run.name][row.metric] for run in runs if run.name in results]
+
+    peers = seconds(row.peers)
+    ratios = [f"{min(peers) / own:.2f}x" for own in seconds(row.ours) if peers]
+    cells = [list(map(cell, row.ours)), list(map(cell, row.peers)), ratios]
+    return f"| {row.title} | " + " | ".join("; ".join(parts) for parts in cells) + " |"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--bin", type=Path, default=Path("build/bin"))
+    parser.add_argument("--models", type=Path, default=Path(".deps/models"), help="needs 25 GB")
+    parser.add_argument("--only", default="", help="a regular expression for the rows' titles")
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--no-peers", action="store_true")
+    parser.add_argument("--gpu", action="store_true", help="the GPU's rows instead")
+    parser.add_argument("--json", type=Path, help="also write every figure here, for chart.py")
+    args = parser.parse_args()
+    bench = Bench(args)
+
+    rates = [machine.direct_read_rate(bench.folder("llama")) for _ in range(args.repeats)]
+    print(f"The disk reads directly at {statistics.median(rates) / 1e9:.2f} GB/s.\n")
+    print("| Work | bigtorch, s (peak RSS, GB) | Peers | Best peer / bigtorch |\n|---|---|---|---|")
+    results = {}
+    for row in rows.gpu_rows() if args.gpu else [*rows.generation_rows(), *rows.task_rows()]:
+        if re.search(args.only, row.title):
+            results[row.title] = bench.measure(row)
+            print(table_line(row, results[row.title]), flush=True)
+            if args.json:
+                args.json.write_text(json.dumps(results, indent=1))
+
+
+if __name__ == "__main__":
+    main()

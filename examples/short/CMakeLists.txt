@@ -1,0 +1,20 @@
+set(fixtures "${PROJECT_SOURCE_DIR}/tests/fixtures/model_for_test")
+
+# add_example(NAME [ARGUMENT]): builds NAME.cpp, and runs it as a test.
+function(add_example name)
+  add_executable(${name} ${name}.cpp)
+  target_link_libraries(${name} PRIVATE bigtorch::bigtorch)
+  target_compile_options(${name} PRIVATE -O0)
+  if(name STREQUAL own_model)
+    target_precompile_headers(${name} PRIVATE <torch/torch.h>)
+  else()
+    target_precompile_headers(${name} REUSE_FROM own_model)
+  endif()
+  add_test(NAME Example.${name} COMMAND ${name} ${ARGN})
+endfunction()
+
+add_example(own_model)
+add_example(plan_for_gpus)
+add_example(python_checkpoint "${fixtures}/pt_model.bin")
+add_example(torchscript "${fixtures}/script.pt")
+add_example(flatten)

@@ -1,0 +1,14 @@
+#pragma once
+
+// What the snippets in docs/ take for granted.
+
+#include <bigtorch/bigtorch.h>
+#include <torch/torch.h>
+
+#include "support/models.h"
+
+using Net = bigtorch::ModelForTest;
+
+#define SNIPPET                                                     \
+  [[maybe_unused]] static void C10_CONCATENATE(snippet_, __LINE__)( \
+      [[maybe_unused]] Net & model, [[maybe_unused]] const torch::Tensor& input)
