@@ -53,6 +53,14 @@ def squeezed(leave: int | None) -> Iterator[None]:
         yield
 
 
+def claim_free_memory(size: int) -> None:
+    """A virtual machine may give free memory back to its host within seconds, and the next touch
+    then costs ten times as much. So each contender's memory is touched just before it is timed."""
+    size = min(size, proc_bytes("meminfo", "MemFree") - 8 * STEP)
+    for block in [touched(STEP) for _ in range(size // STEP)]:
+        block.close()
+
+
 def direct_read_rate(folder: Path) -> float:
     """Bytes per second of 4 MiB direct reads, several at once, into memory that is reused."""
     chunk = 4 << 20
@@ -71,3 +79,7 @@ def direct_read_rate(folder: Path) -> float:
     for descriptor in descriptors.values():
         os.close(descriptor)
     return total / seconds
+
+
+if __name__ == "__main__":
+    claim_free_memory(int(os.environ.get("CLAIM_BYTES", "0")))

@@ -58,7 +58,7 @@ def in_memory(folder: str) -> Any:
 
 
 def plan(tensors: str) -> Work:
-    model = empty_linears(int(tensors) // 2, 8)
+    model = nn.Sequential(*[empty_linears(100, 8) for _ in range(int(tensors) // 200)])
     share = accelerate.utils.compute_module_sizes(model)[""] // 4
     return lambda: accelerate.infer_auto_device_map(model, {0: share, 1: share, "cpu": share})
 

@@ -25,6 +25,13 @@ class Row:
     cold: bool = False
     leave: int | None = None
 
+    def fresh_bytes(self, run: Run) -> int:
+        """About the most memory that the timed part takes for the first time."""
+        if self.metric in ("s_per_token", "prompt_s"):
+            return 0
+        large = run.model in ("llama", "llama-bin")
+        return (9 if " cast " in run.command else 5) * GB if large else GB
+
 
 def generators(model: str, flags: str, *names: str) -> list[Run]:
     commands = {
@@ -51,24 +58,17 @@ def generation_rows() -> Iterator[Row]:
     for budget in (GB, 2 * GB, 3 * GB):
         flags = decoding("llama", budget)
         ours = generators("llama", flags, "bigtorch")
-        peers = [*generators("llama", flags, *python), llama_cpp(0, 5)]
+        peers = [*generators("llama", flags, *python), llama_cpp(0, 3)]
         leave = budget + 800_000_000
         title = f"Token, llama, budget {budget // GB} GB, {leave / GB} GB of RAM left"
         yield Row(title, "s_per_token", ours, peers, cold=True, leave=leave)
-
-    halves = [(model, SIZES[model] // 2) for model in ("smollm2", "deep")]
-    for model, budget in [("llama", GB), ("llama", 2 * GB), ("llama", 3 * GB), *halves]:
-        flags = decoding(model, budget)
-        title = f"Token, {model}, budget {budget / GB:.2g} GB, RAM to spare"
-        ours = generators(model, flags, "bigtorch", "mmap")
-        yield Row(title, "s_per_token", ours, generators(model, flags, *python))
 
     for model in SIZES:
         ours = generators(model, decoding(model), "bigtorch", "mmap")
         peers = generators(model, decoding(model), "transformers")
         plain = Run("plain module", model, "bigtorch-bench plain MODEL 12")
-        yield Row(f"Token, {model}, all resident", "s_per_token", [*ours, plain], peers)
         yield Row(f"Warm start, {model}, all resident", "ready_s", ours, peers)
+        yield Row(f"Token, {model}, all resident", "s_per_token", [*ours, plain], peers)
         yield Row(f"Cold start, {model}, all resident", "ready_s", ours[:1], peers, cold=True)
 
     flags = decoding("llama", 2 * GB)
@@ -76,6 +76,13 @@ def generation_rows() -> Iterator[Row]:
     peers = generators("llama", flags, "transformers")
     yield Row("Warm start, llama, budget 2 GB", "ready_s", ours, peers)
     yield Row("Cold start, llama, budget 2 GB", "ready_s", ours[:1], peers, cold=True)
+
+    halves = [(model, SIZES[model] // 2) for model in ("smollm2", "deep")]
+    for model, budget in [("llama", GB), ("llama", 2 * GB), ("llama", 3 * GB), *halves]:
+        flags = decoding(model, budget)
+        title = f"Token, {model}, budget {budget / GB:.2g} GB, RAM to spare"
+        ours = generators(model, flags, "bigtorch", "mmap")
+        yield Row(title, "s_per_token", ours, generators(model, flags, *python))
 
     first = f"--token-ids 1 --max-new-tokens 1 --max-memory cpu={2 * GB}"
     pair = generators("llama-bin", first, "bigtorch", "accelerate")

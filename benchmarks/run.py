@@ -1,4 +1,4 @@
-"""Print the benchmark table, with the peers measured beside bigtorch. Run nothing else meanwhile."""
+"""Print the benchmark table, with the peers beside bigtorch. Run nothing else meanwhile."""
 
 import argparse
 import json
@@ -48,19 +48,22 @@ class Bench:
             os.sync()
         return folder
 
-    def run_once(self, run: Run, cold: bool) -> Figures:
+    def run_once(self, run: Run, row: Row) -> Figures:
         folder = self.folder(run.model) if run.model else None
         if folder:
-            (machine.evict if cold else machine.warm)(folder)
+            (machine.evict if row.cold else machine.warm)(folder)
         with tempfile.TemporaryDirectory(dir=self.args.models) as scratch:
             places = {"MODEL": str(folder), "OUT": f"{scratch}/out"}
             words = [re.sub("^MODEL|^OUT", lambda m: places[m[0]], w) for w in run.command.split()]
+            claim = row.fresh_bytes(run)
             if words[0].endswith(".py"):
                 words[:1] = [sys.executable, str(HERE / words[0])]
+            else:
+                machine.claim_free_memory(claim)
             path = f"{self.args.bin}:{os.environ['PATH']}"
             done = subprocess.run(
                 words,
-                env=os.environ | {"TMPDIR": scratch, "PATH": path},
+                env=os.environ | {"TMPDIR": scratch, "PATH": path, "CLAIM_BYTES": str(claim)},
                 capture_output=True,
                 text=True,
                 preexec_fn=become_first_victim,
@@ -82,9 +85,9 @@ class Bench:
             for run in runs * self.args.repeats:
                 if len(samples[run]) == self.args.repeats:
                     continue
-                figures = self.run_once(run, row.cold)
+                figures = self.run_once(run, row)
                 if not row.cold and figures.get("disk_read_bytes", 0) > WARM_BYTES:
-                    figures = self.run_once(run, row.cold)
+                    figures = self.run_once(run, row)
                 samples[run].append(figures)
         finished = {run.name: [figures for figures in samples[run] if figures] for run in runs}
         return {

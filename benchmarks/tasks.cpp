@@ -66,7 +66,9 @@ void decode_plainly(const Arguments& arguments) {
 
 void plan(const Arguments& arguments) {
   const int layers = std::stoi(arguments.at(0)) / 2;
-  const auto model = empty_linears(layers, 8);
+  torch::nn::Module model;
+  for (int i = 0; i < layers / 100; ++i)
+    model.register_module(std::to_string(i), empty_linears(100, 8));
   const int share = layers * (8 * 8 + 8) * 4 / 4;
   time([&] {
     return bigtorch::infer_auto_device_map(model, {{{0, share}, {1, share}, {"cpu", share}}});

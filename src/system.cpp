@@ -1,6 +1,7 @@
 #include "bigtorch/detail/system.h"
 
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <condition_variable>
@@ -106,6 +107,14 @@ HostMemory::~HostMemory() {
 }
 
 void HostMemory::pin() { pinned_ = pinned_ || pinner().pin(data_, round_up(payload_, kPage)); }
+
+void discard_pages(std::span<std::byte> bytes) {
+  const std::int64_t page = ::sysconf(_SC_PAGESIZE);
+  const auto address = reinterpret_cast<std::intptr_t>(bytes.data());
+  const std::int64_t head = round_up(address, page) - address;
+  const std::int64_t whole = (std::ssize(bytes) - head) / page * page;
+  if (whole > 0) ::madvise(bytes.data() + head, whole, MADV_DONTNEED);
+}
 
 std::int64_t available_ram(const fs::path& root) {
   const auto free_kib = read_number(root / "proc/meminfo", "MemAvailable:");

@@ -91,7 +91,7 @@ TEST(Load, AnyFailureLeavesTheModelAsItWas) {
   {
     int large_reads = 0;
     const faults::Inject fault(faults::Call::kRead, [&](std::size_t& count) {
-      return count > 100'000 && ++large_reads > 4 ? EIO : 0;
+      return count > 100'000 && ++large_reads > 1 ? EIO : 0;
     });
     EXPECT_ERROR(load({}), "safetensors", "Input/output error");
   }

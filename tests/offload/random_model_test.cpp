@@ -110,8 +110,10 @@ TEST(RandomModels, GiveTheResidentOutputWithinBudgetInEveryGradMode) {
   for (int seed = 0; seed < 120; ++seed) {
     SCOPED_TRACE(seed);
     std::mt19937 random(seed);
-    Saved<std::shared_ptr<RandomModel>> saved(
-        [=] { return std::make_shared<RandomModel>(seed, seed % 10 == 0 ? 260 : 30); });
+    Saved<std::shared_ptr<RandomModel>> saved([=] {
+      return std::make_shared<RandomModel>(
+          seed, std::array{260, 110, 110, 30, 30, 30, 30, 30}.at(seed % 8));
+    });
     const auto resident = saved.load({});
     const LoadOptions options = random_options(*resident, random);
     const auto model = saved.load(options);

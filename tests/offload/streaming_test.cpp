@@ -84,6 +84,19 @@ TEST(Streaming, TheProcessStaysWithinTheBudget) {
   EXPECT_LT(growth, 40'000'000 + 12'000'000);
 }
 
+TEST(Streaming, OffloadingPartOfALoadedModelFreesThatPart) {
+  SKIP_IF_SANITIZED();
+  SavedMlp saved(512, 40);
+  const nn::Sequential model = saved.load({});
+  DeviceMap map;
+  for (int i = 0; i < 40; ++i) map.set(std::to_string(i), i % 2 == 0 ? "cpu" : "disk");
+  const std::int64_t before = process_status("RssAnon");
+  const LoadReport report = dispatch_model(model, map, {.offload_dir = saved.folder});
+  EXPECT_TRUE(saved.is_exact(model));
+  EXPECT_GT(before - process_status("RssAnon"),
+            (report.streamed_bytes - report.window_bytes) * 3 / 4);
+}
+
 TEST(Streaming, ATableIsReadByRow) {
   Saved<nn::Embedding> saved([] { return nn::Embedding(5000, 64); });
   nn::Embedding model = saved.load(within("10kB"));

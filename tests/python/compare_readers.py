@@ -1,4 +1,4 @@
-"""compare_readers.py BIGTORCH PATH...: check that `bigtorch convert` keeps the bytes Python reads."""
+"""compare_readers.py BIGTORCH PATH...: check `bigtorch convert` against what Python reads."""
 
 import json
 import subprocess

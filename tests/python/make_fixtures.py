@@ -1,4 +1,4 @@
-"""Write tests/fixtures/ with the real Python tools: torch, safetensors, accelerate, transformers."""
+"""Write tests/fixtures/ with torch, safetensors, accelerate and transformers."""
 
 import argparse
 import json
@@ -16,7 +16,27 @@ from safetensors.torch import save_file
 from torch import nn
 
 OUT = Path(__file__).parent.parent / "fixtures"
-DTYPES = ["float64", "float32", "float16", "bfloat16", "int64", "int32", "int16", "int8", "uint8", "uint16", "uint32", "uint64", "complex64", "float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz", "float8_e8m0fnu", "float4_e2m1fn_x2"]
+DTYPES = [
+    "float64",
+    "float32",
+    "float16",
+    "bfloat16",
+    "int64",
+    "int32",
+    "int16",
+    "int8",
+    "uint8",
+    "uint16",
+    "uint32",
+    "uint64",
+    "complex64",
+    "float8_e4m3fn",
+    "float8_e5m2",
+    "float8_e4m3fnuz",
+    "float8_e5m2fnuz",
+    "float8_e8m0fnu",
+    "float4_e2m1fn_x2",
+]
 TEXTS = [
     "A model that does not fit in memory",
     "  two spaces,\ttabs\n\n\nand lines \r\n end ",

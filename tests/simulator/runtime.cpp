@@ -164,7 +164,6 @@ void install() {
   at::RegisterPrivateUse1HooksInterface(&hooks);
   register_kernels();
   bigtorch::detail::pinner() = {pin, unpin};
-  std::atexit(drain_all);
 }
 
 }  // namespace simulator

@@ -1,7 +1,7 @@
 #include <gtest/gtest.h>
 #include <torch/torch.h>
 
-#include "simulator/simulator.h"
+#include "simulator/streams.h"
 
 namespace {
 
@@ -15,7 +15,11 @@ int main(int argc, char** argv) {
   testing::InitGoogleTest(&argc, argv);
   // These run the binary afresh, which the death tests need since the library starts threads.
   GTEST_FLAG_SET(death_test_style, "threadsafe");
-  if (std::count(argv, argv + argc, std::string("--simulate")) > 0) simulator::install();
+  const bool simulate = std::count(argv, argv + argc, std::string("--simulate")) > 0;
+  if (simulate) simulator::install();
   testing::UnitTest::GetInstance()->listeners().Append(new SeedEachTest);
-  return RUN_ALL_TESTS();
+  const int status = RUN_ALL_TESTS();
+  // A late kernel must not meet LibTorch's destroyed statics.
+  if (simulate) simulator::drain_all();
+  return status;
 }

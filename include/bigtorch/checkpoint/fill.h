@@ -5,8 +5,8 @@
 #include <map>
 #include <vector>
 
-#include "bigtorch/checkpoint/allocate.h"
 #include "bigtorch/checkpoint/copier.h"
+#include "bigtorch/checkpoint/runs.h"
 #include "bigtorch/progress.h"
 
 namespace bigtorch::detail {
@@ -24,16 +24,14 @@ struct Order {
 };
 
 [[nodiscard]] inline bool can_map(const LazyTensor& source, at::ScalarType dtype) {
-  const Piece* piece = source.verbatim();
-  return piece != nullptr && source.scalar_type() == dtype &&
-         piece->offset % dtype_byte_size(dtype) == 0 &&
-         dynamic_cast<const File*>(piece->file.get()) != nullptr;
+  return is_usable_as_stored(source, dtype) &&
+         dynamic_cast<const File*>(source.verbatim()->file.get()) != nullptr;
 }
 
 class Filler {
  public:
   Filler(const std::vector<Order>& orders, std::int64_t staging_bytes)
-      : orders_(orders), copier_(staging_bytes) {}
+      : orders_(orders), tensors_(orders.size()), copier_(staging_bytes) {}
 
   /// One tensor for each order. On any failure all are freed.
   [[nodiscard]] std::vector<at::Tensor> fill(const Progress& progress) && {
@@ -42,10 +40,14 @@ class Filler {
     std::int64_t total = 0;
     for (const Order& order : orders_) total += order.bytes();
     report_progress(progress, 0, total);
+    const std::vector<Run> runs = find_runs(joinable());
+    std::vector<const Run*> run_of(orders_.size());
+    for (const Run& run : runs) {
+      for (const std::size_t i : run.members) run_of[i] = &run;
+    }
     for (std::size_t i = 0; i < orders_.size(); ++i) {
-      const Order& order = orders_[i];
-      tensors_.push_back(allocate(i));
-      if (!order.mapped) jobs[i] = copier_.start(*order.name, *order.source, tensors_.back());
+      if (tensors_[i].defined()) continue;
+      jobs[i] = run_of[i] != nullptr ? start(*run_of[i]) : start(i);
     }
     std::int64_t done = 0;
     for (std::size_t i = 0; i < orders_.size(); ++i) {
@@ -62,6 +64,29 @@ class Filler {
     std::shared_ptr<at::Tensor> memory;
     std::int64_t used = 0;
   };
+
+  [[nodiscard]] std::vector<const LazyTensor*> joinable() const {
+    std::vector<const LazyTensor*> sources;
+    sources.reserve(orders_.size());
+    for (const Order& order : orders_) {
+      const bool plain = order.device.is_cpu() && !order.pinned && !order.mapped;
+      sources.push_back(plain && keeps_phase(*order.source, order.dtype) ? order.source : nullptr);
+    }
+    return sources;
+  }
+
+  [[nodiscard]] Copier::Ticket start(const Run& run) {
+    const LazyTensor bytes = run.bytes();
+    const at::Tensor memory = allocate_for(bytes, at::kByte);
+    for (const std::size_t i : run.members) tensors_[i] = run.part(memory, *orders_[i].source);
+    return copier_.start(*orders_[run.members[0]].name, bytes, memory);
+  }
+
+  [[nodiscard]] Copier::Ticket start(std::size_t index) {
+    const Order& order = orders_[index];
+    tensors_[index] = allocate(index);
+    return order.mapped ? nullptr : copier_.start(*order.name, *order.source, tensors_[index]);
+  }
 
   [[nodiscard]] at::Tensor allocate(std::size_t index) {
     const Order& order = orders_[index];

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <filesystem>
 #include <functional>
+#include <span>
 
 namespace bigtorch::detail {
 
@@ -15,6 +16,8 @@ inline constexpr std::int64_t kPage = 4 * kKiB;
 
 /// Below this, a direct read saves less than its alignment costs.
 inline constexpr std::int64_t kDirectReadBytes = 256 * kKiB;
+/// From this size a weight's address agrees with its file offset. See Note [Phase].
+inline constexpr std::int64_t kPhasedBytes = 32 * kKiB;
 
 [[nodiscard]] constexpr std::int64_t round_up(std::int64_t value, std::int64_t unit) {
   return (value + unit - 1) / unit * unit;
@@ -46,6 +49,9 @@ class HostMemory {
   std::int64_t payload_ = 0;
   bool pinned_ = false;
 };
+
+/// Frees the pages that lie wholly within these bytes of a HostMemory.
+void discard_pages(std::span<std::byte> bytes);
 
 /// RAM that this process can still take: the least that the machine and each enclosing cgroup, v1
 /// or v2, allow. `root` is where /proc and /sys are found.
