@@ -76,7 +76,7 @@ class Bench:
 
     def measure(self, row: Row) -> dict[str, Figures]:
         """Medians. The contenders take turns, and rows share the runs that they have in common."""
-        runs = row.ours + ([] if self.args.no_peers else row.peers)
+        runs = row.ours + row.peers
         samples = {run: self.samples.setdefault((run, row.cold, row.leave), []) for run in runs}
         for run in runs:
             if run.model:
@@ -88,6 +88,8 @@ class Bench:
                 figures = self.run_once(run, row)
                 if not row.cold and figures.get("disk_read_bytes", 0) > WARM_BYTES:
                     figures = self.run_once(run, row)
+                if figures and row.cold and run.model and run in row.ours:
+                    figures["disk_rate"] = machine.direct_read_rate(self.folder(run.model))
                 samples[run].append(figures)
         finished = {run.name: [figures for figures in samples[run] if figures] for run in runs}
         return {
@@ -111,7 +113,8 @@ def table_line(row: Row, results: dict[str, Figures]) -> str:
 
     peers = seconds(row.peers)
     ratios = [f"{min(peers) / own:.2f}x" for own in seconds(row.ours) if peers]
-    cells = [list(map(cell, row.ours)), list(map(cell, row.peers)), ratios]
+    rates = [f"{own['disk_rate'] / 1e9:.1f}" for own in results.values() if "disk_rate" in own]
+    cells = [list(map(cell, row.ours)), list(map(cell, row.peers)), ratios, rates]
     return f"| {row.title} | " + " | ".join("; ".join(parts) for parts in cells) + " |"
 
 
@@ -127,12 +130,12 @@ def main() -> None:
     args = parser.parse_args()
     bench = Bench(args)
 
-    rates = [machine.direct_read_rate(bench.folder("llama")) for _ in range(args.repeats)]
-    print(f"The disk reads directly at {statistics.median(rates) / 1e9:.2f} GB/s.\n")
-    print("| Work | bigtorch, s (peak RSS, GB) | Peers | Best peer / bigtorch |\n|---|---|---|---|")
+    print("| Work | bigtorch | Peers | Ratio | Disk, GB/s |\n|---|---|---|---|---|")
     results = {}
     for row in rows.gpu_rows() if args.gpu else [*rows.generation_rows(), *rows.task_rows()]:
         if re.search(args.only, row.title):
+            if args.no_peers:
+                row.peers.clear()
             results[row.title] = bench.measure(row)
             print(table_line(row, results[row.title]), flush=True)
             if args.json:

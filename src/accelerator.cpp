@@ -39,6 +39,10 @@ std::int64_t free_device_bytes(c10::Device device) {
   return static_cast<std::int64_t>(at::accelerator::getMemoryInfo(device.index()).first) + cached;
 }
 
+void set_current_device(c10::Device device) {
+  c10::impl::VirtualGuardImpl(device.type()).setDevice(device);
+}
+
 c10::Stream current_stream(c10::Device device) {
   return c10::impl::VirtualGuardImpl(device.type()).getStream(device);
 }

@@ -74,6 +74,22 @@ TEST(Load, AnOverflowInACastNamesTheTensor) {
   EXPECT_ERROR(model->parameters()[0].sum(), "'w'", "overflows float16");
 }
 
+TEST(Load, AnOverflowInComputeDtypeNamesTheTensor) {
+  nn::Linear model(nn::LinearOptions(1, 1).bias(false));
+  load_checkpoint_and_dispatch(model, TempFolder().save({{"weight", torch::full({1, 1}, 7e4)}}),
+                               {.compute_dtype = at::kHalf});
+  EXPECT_ERROR(model(torch::ones({1, 1}, at::kHalf)), "'weight'", "overflows float16");
+  EXPECT_ERROR(model->weight.sum(), "'weight'", "overflows float16");
+}
+
+TEST(Load, AComputedTableKeepsItsDtypeEvenIfTheFileHasIt) {
+  Saved<ModulePtr> saved([] {
+    return group({{"layer", nn::Linear(2, 2)}}, {}, {{"frequencies", torch::arange(8.0).exp()}});
+  });
+  EXPECT_TRUE(
+      identical(saved.load({.dtype = at::kBFloat16})->buffers()[0], saved.reference->buffers()[0]));
+}
+
 TEST(Load, AnyFailureLeavesTheModelAsItWas) {
   SavedMlp saved;
   const TempFolder other;

@@ -58,6 +58,12 @@ TEST(Match, OnlyAComputedBufferMayBeMissing) {
       load_tensors(empty_model_for_test(), without(trained(), {"batchnorm.num_batches_tracked"})));
 }
 
+TEST(Match, StatisticsFromAnEarlierLoadAreNoTable) {
+  const ModelForTest model = empty_model_for_test();
+  load_tensors(model, trained());
+  EXPECT_ERROR(load_tensors(model, without(trained(), {"batchnorm.running_var"})), "running_var");
+}
+
 TEST(Match, OnePrefixChangeIsMadeAndReported) {
   for (const std::string prefix : {"module.", "_orig_mod.", "module._orig_mod.", "base."}) {
     ModelForTest model = empty_model_for_test();

@@ -158,6 +158,18 @@ TEST(Simulated, OutOfMemorySaysWhatToLowerAndFreesWhatWasTaken) {
             0);
 }
 
+TEST(Simulated, OffloadingFreesWhatLeavesTheDevice) {
+  SavedMlp saved;
+  const nn::Sequential model = saved.empty();
+  model->register_buffer("table", torch::arange(8.0));
+  load_checkpoint_and_dispatch(model, saved.folder, kAllOnGpu);
+  const LoadReport report =
+      dispatch_model(model, {{"", "cpu"}, {"0", 0}}, {.max_memory = {{0, "600kB"}}});
+  EXPECT_LE(simulator::totals.device[0].now, 600'000);
+  EXPECT_GT(report.resident_bytes, 256 * 256 * 4);
+  EXPECT_TRUE(close(model->forward(saved.input), saved.output, 1e-4));
+}
+
 TEST(Simulated, AMaskIsCopiedOnceUntilItChanges) {
   SavedMlp saved;
   const at::Tensor x = saved.load(kAllOnGpu)->forward(saved.input);

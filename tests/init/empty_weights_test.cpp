@@ -71,6 +71,16 @@ TEST(Init, ARandomTensorHasOneValueForAllItsUses) {
   EXPECT_TRUE(identical(model->buffers()[0] * 2, model->buffers()[1]));
 }
 
+TEST(Init, EachOpSeesItsInputsAsTheyWereThen) {
+  const auto model = init_on_device("cpu", [] {
+    const at::Tensor step = torch::zeros({300, 300});
+    ModulePtr module = group({});
+    for (const char* name : {"a", "b", "c"}) module->register_parameter(name, step.add_(1).clone());
+    return module;
+  });
+  for (int i = 0; i < 3; ++i) EXPECT_EQ(model->parameters()[i].max().item<float>(), i + 1);
+}
+
 TEST(Init, TiesAndFrozenParametersSurviveACast) {
   const auto model = init_empty_weights([] {
     ModulePtr module = group({{"a", nn::Linear(300, 300)}, {"b", nn::Linear(300, 300)}});

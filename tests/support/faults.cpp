@@ -58,7 +58,7 @@ extern "C" ssize_t pwrite(int fd, const void* data, std::size_t count, off_t off
 }
 
 // A sanitizer needs its own operator new.
-#if !defined(__SANITIZE_ADDRESS__) && !defined(__SANITIZE_THREAD__)
+#ifndef BIGTORCH_SANITIZED
 void* operator new(std::size_t bytes) {
   const bool fails = faults::allocations_left > 0 && --faults::allocations_left == 0;
   void* data = fails ? nullptr : std::malloc(std::max<std::size_t>(bytes, 1));

@@ -7,7 +7,7 @@
 
 namespace bigtorch {
 
-#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
+#ifdef BIGTORCH_SANITIZED
 #define SKIP_IF_SANITIZED() GTEST_SKIP() << "a sanitizer has its own use of memory"
 #else
 #define SKIP_IF_SANITIZED() (void)0

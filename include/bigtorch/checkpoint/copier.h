@@ -161,6 +161,8 @@ class Copier {
     lock.unlock();
     std::exception_ptr error = attempt([&] {
       const c10::InferenceMode no_autograd;
+      // Only the readers run chunks for an accelerator.
+      if (job.stream_) set_current_device(job.stream_->device());
       chunk.run(job.name_, job.cache_, staging, job.stream_);
       if (on_read_) on_read_(chunk.span());
     });

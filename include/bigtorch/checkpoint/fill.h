@@ -19,6 +19,8 @@ struct Order {
   bool pinned = false;
   /// Use the file's own pages. Only if can_map.
   bool mapped = false;
+  /// It may outlive the others, so it must not hold a slab of theirs.
+  bool alone = false;
 
   [[nodiscard]] std::int64_t bytes() const { return byte_size(source->sizes(), dtype); }
 };
@@ -92,9 +94,11 @@ class Filler {
     const Order& order = orders_[index];
     if (order.mapped) return map(order);
     if (order.device.is_cpu()) return allocate_for(*order.source, order.dtype, order.pinned);
-    Slab& slab = slabs_[order.device];
+    Slab own;
+    Slab& slab = order.alone ? own : slabs_[order.device];
     if (!slab.memory || slab.used + padded(order) > slab.memory->numel()) {
-      slab = {std::make_shared<at::Tensor>(allocate_on(order.device, next_slab_bytes(index)))};
+      slab = {std::make_shared<at::Tensor>(
+          allocate_on(order.device, order.alone ? padded(order) : next_slab_bytes(index)))};
       copier_.follow_current_stream(order.device);
     }
     auto* data = static_cast<std::byte*>(slab.memory->data_ptr()) + slab.used;
@@ -111,7 +115,8 @@ class Filler {
   [[nodiscard]] std::int64_t next_slab_bytes(std::size_t first) const {
     std::int64_t bytes = 0;
     for (std::size_t i = first; i < orders_.size() && bytes < kSlabBytes; ++i) {
-      if (orders_[i].device == orders_[first].device) bytes += padded(orders_[i]);
+      if (orders_[i].device == orders_[first].device && !orders_[i].alone)
+        bytes += padded(orders_[i]);
     }
     return bytes;
   }

@@ -22,6 +22,9 @@ namespace bigtorch::detail {
 /// Free bytes, counting those that torch's allocator caches.
 [[nodiscard]] std::int64_t free_device_bytes(c10::Device device);
 
+/// A new thread starts on device 0, and its first call would make a context there.
+void set_current_device(c10::Device device);
+
 [[nodiscard]] c10::Stream current_stream(c10::Device device);
 [[nodiscard]] c10::Stream side_stream(c10::Device device);
 

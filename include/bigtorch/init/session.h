@@ -260,7 +260,8 @@ class InitSession {
       }
     }
     moves.clear();
-    tape_->replay(std::move(kept), /*may_change=*/false);
+    // An outer session may still need the ops that read these.
+    tape_->replay(std::move(kept), /*may_change=*/tape_.use_count() > 1);
   }
 
   [[nodiscard]] at::Tensor moved(const at::Tensor& tensor, Move& move) {
@@ -270,7 +271,7 @@ class InitSession {
       make_empty(move.to, move.name);
     } else if (!move.to) {
       if (auto deferred = deferred_of(tensor))
-        tape_->replay({std::move(deferred)}, /*may_change=*/false);
+        tape_->replay({std::move(deferred)}, /*may_change=*/true);
       move.to = view_of(move.from, at::kByte, {bytes}).to(target_).storage();
       move.from = {};
     }

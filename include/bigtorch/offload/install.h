@@ -2,7 +2,10 @@
 
 // Carries out a plan: reads the resident set off to the side, then swaps every tensor at once.
 
+#include <c10/core/DeviceGuard.h>
+
 #include <filesystem>
+#include <unordered_set>
 #include <vector>
 
 #include "bigtorch/checkpoint/fill.h"
@@ -105,26 +108,52 @@ class Installer {
     }
   }
 
+  [[nodiscard]] bool is_pinned(int owner) const {
+    return is_streamed_[owner] && plan_.main.is_accelerator();
+  }
+
+  /// The tensor's data, if that is already where and as the plan wants it.
+  [[nodiscard]] at::Tensor in_place(int owner) const {
+    const Contents& contents = incoming_[owner].contents;
+    if (!contents.source || plan_.placement[owner].is_disk() || is_pinned(owner)) return {};
+    const at::Tensor present = contents.source->in_memory();
+    const bool fits = present.defined() && present.device() == plan_.placement[owner].device() &&
+                      present.scalar_type() == contents.dtypes[0] && present.is_contiguous();
+    return fits ? present : at::Tensor();
+  }
+
+  /// The accelerators that some parameter leaves. Its slab is freed only if the others leave it
+  /// too.
+  [[nodiscard]] std::unordered_set<c10::Device> vacated_devices() const {
+    std::unordered_set<c10::Device> devices;
+    for (const int owner : tree_.owners()) {
+      const auto* weight = backing_as<Offloaded>(tree_[owner].tensor);
+      const at::Tensor& held = weight != nullptr ? weight->held : tree_[owner].tensor;
+      const bool in_slab =
+          tree_[owner].is_parameter() && backing_of(held) != nullptr && !held.is_cpu();
+      if (in_slab && !in_place(owner).defined()) devices.insert(held.device());
+    }
+    return devices;
+  }
+
   /// Gives a value to each tensor that is kept in some device's memory.
   void read() {
+    const auto vacated = vacated_devices();
     std::vector<Order> orders;
     std::vector<int> nodes;
     for (const int owner : tree_.owners()) {
       const Contents& contents = incoming_[owner].contents;
       if (!contents.source || plan_.placement[owner].is_disk()) continue;
       const c10::Device device = plan_.placement[owner].device();
-      const bool pinned = is_streamed_[owner] && plan_.main.is_accelerator();
-      const at::Tensor present = contents.source->in_memory();
-      if (present.defined() && present.device() == device &&
-          present.scalar_type() == contents.dtypes[0] && present.is_contiguous() && !pinned) {
-        values_[owner] = present;
-        continue;
-      }
-      const bool mapped = incoming_[owner].mapped && device.is_cpu() && !pinned;
-      orders.push_back(
-          {&tree_[owner].name, contents.source.get(), contents.dtypes[0], device, pinned, mapped});
+      if (!vacated.contains(device)) values_[owner] = in_place(owner);
+      if (values_[owner].defined()) continue;
+      const bool mapped = incoming_[owner].mapped && device.is_cpu() && !is_pinned(owner);
+      orders.push_back({&tree_[owner].name, contents.source.get(), contents.dtypes[0], device,
+                        is_pinned(owner), mapped, tree_[owner].is_buffer()});
       nodes.push_back(owner);
     }
+    // Pinning makes a context on the current device, which may not be one of the plan's.
+    const c10::DeviceGuard on_main(plan_.main.device());
     const auto tensors = Filler(orders, plan_.staging).fill(options_.progress);
     for (std::size_t n = 0; n < nodes.size(); ++n) values_[nodes[n]] = tensors[n];
   }

@@ -121,8 +121,12 @@ class Loader {
     if (source == nullptr && node.is_buffer()) return;
     if (source != nullptr) incoming = {Contents::of(*source)};
     const at::ScalarType stored = source != nullptr ? source->scalar_type() : node.dtype;
+    const bool is_table = node.is_buffer() && origin_of(node.tensor) == Origin::kComputed &&
+                          is_computed_table(node.tensor);
+    // Once it holds a file's values, it must not pass for a table in a later load.
+    if (node.is_buffer() && !is_table) set_origin(node.tensor, Origin::kArbitrary);
     at::ScalarType dtype = node.dtype;
-    if (c10::isFloatingType(dtype) && dtype != at::kFloat4_e2m1fn_x2) {
+    if (!is_table && c10::isFloatingType(dtype) && dtype != at::kFloat4_e2m1fn_x2) {
       if ((options_.use_checkpoint_dtype || options_.compute_dtype) && c10::isFloatingType(stored))
         dtype = stored;
       dtype = keeps_fp32(owner) ? at::kFloat : options_.dtype.value_or(dtype);

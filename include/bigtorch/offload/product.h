@@ -120,9 +120,10 @@ inline bool run_product_in_blocks(Call& call) {
   const bool cut = exceeds_window({product->input, product->matrix});
   const auto multiply = [&](const at::Tensor& input, const at::Tensor& block) {
     const Fetched fetched({block}, cut);
-    if (weight.compute_dtype)
-      return multiply_converting(input, fetched.stored(block), *weight.compute_dtype);
-    return input.matmul(fetched.real(block));
+    if (!weight.compute_dtype) return input.matmul(fetched.real(block));
+    const at::Tensor stored = fetched.stored(block);
+    check_cast(stored, *weight.compute_dtype, weight.name);
+    return multiply_converting(input, stored, *weight.compute_dtype);
   };
   const c10::Device device = product->matrix.device();
   const at::Tensor input = product->input.to(device);

@@ -26,7 +26,7 @@ struct Offloaded : Hollow {
 
   /// Brings fetched values to the dtype that ops see.
   [[nodiscard]] at::Tensor convert(const at::Tensor& stored) const {
-    return cast_through(stored, dtypes, name).to(visible_dtype());
+    return cast_through(cast_through(stored, dtypes, name), {visible_dtype()}, name);
   }
 
   /// The rows that a view touches.
