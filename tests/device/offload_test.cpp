@@ -160,7 +160,7 @@ TEST(Simulated, OutOfMemorySaysWhatToLowerAndFreesWhatWasTaken) {
 
 TEST(Simulated, OffloadingFreesWhatLeavesTheDevice) {
   SavedMlp saved;
-  const nn::Sequential model = saved.empty();
+  nn::Sequential model = saved.empty();
   model->register_buffer("table", torch::arange(8.0));
   load_checkpoint_and_dispatch(model, saved.folder, kAllOnGpu);
   const LoadReport report =
