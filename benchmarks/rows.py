@@ -30,7 +30,8 @@ class Row:
         if self.metric in ("s_per_token", "prompt_s"):
             return 0
         large = run.model in ("llama", "llama-bin")
-        return (9 if " cast " in run.command else 5) * GB if large else GB
+        twice = any(f" {task} " in run.command for task in ("cast", "save", "flatten"))
+        return (9 if twice else 5) * GB if large else GB
 
 
 def generators(model: str, flags: str, *names: str) -> list[Run]:

@@ -43,7 +43,7 @@ class Bench:
         folder: Path = self.args.models / model
         if not (folder / ".ready").exists():
             print(f"making {folder}", file=sys.stderr)
-            make = [sys.executable, HERE / "make_models.py", self.args.models, model]
+            make = [sys.executable, str(HERE / "make_models.py"), str(self.args.models), model]
             subprocess.run(make, check=True, stdout=sys.stderr)
             os.sync()
         return folder

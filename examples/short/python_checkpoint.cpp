@@ -21,4 +21,5 @@ int main(int argc, char** argv) {
   }
   model->eval();
   std::cout << model->forward(torch::ones({1, 3})) << '\n';
+  return 0;
 }

@@ -213,7 +213,7 @@ class Pickle::Machine {
   }
 
   Value string(std::string_view text) {
-    charge(sizeof text);
+    charge(sizeof(std::string_view));
     pickle_.strings_.push_back(text);
     return {Kind::kString, std::ssize(pickle_.strings_) - 1};
   }

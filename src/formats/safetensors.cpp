@@ -47,7 +47,9 @@ struct Range {
   std::int64_t begin;
   std::int64_t end;
   std::size_t tensor;
-  auto operator<=>(const Range&) const = default;
+  bool operator<(const Range& other) const {
+    return std::pair(begin, end) < std::pair(other.begin, other.end);
+  }
 };
 
 void check_coverage(std::vector<Range> ranges, const LazyTensors& tensors, const File& file,

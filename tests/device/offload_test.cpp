@@ -151,21 +151,25 @@ TEST(Simulated, BudgetsComeFromFreeMemory) {
 TEST(Simulated, OutOfMemorySaysWhatToLowerAndFreesWhatWasTaken) {
   SavedMlp saved;
   const auto small = setting<std::int64_t>(simulator::settings.capacity, 1'000'000);
+  const auto& totals = simulator::totals;
+  const auto taken = [&] {
+    return totals.device[0].now + totals.device[1].now + totals.pinned.now;
+  };
+  const std::int64_t before = taken();
   EXPECT_ERROR_OF(BudgetError, saved.load({.device_map = {{"", 1}, {"0", 0}}}),
                   "Lower max_memory for device 1");
-  EXPECT_EQ(simulator::totals.device[0].now + simulator::totals.device[1].now +
-                simulator::totals.pinned.now,
-            0);
+  EXPECT_EQ(taken(), before);
 }
 
 TEST(Simulated, OffloadingFreesWhatLeavesTheDevice) {
   SavedMlp saved;
+  const std::int64_t before = simulator::totals.device[0].now;
   nn::Sequential model = saved.empty();
   model->register_buffer("table", torch::arange(8.0));
   load_checkpoint_and_dispatch(model, saved.folder, kAllOnGpu);
   const LoadReport report =
       dispatch_model(model, {{"", "cpu"}, {"0", 0}}, {.max_memory = {{0, "600kB"}}});
-  EXPECT_LE(simulator::totals.device[0].now, 600'000);
+  EXPECT_LE(simulator::totals.device[0].now - before, 600'000);
   EXPECT_GT(report.resident_bytes, 256 * 256 * 4);
   EXPECT_TRUE(close(model->forward(saved.input), saved.output, 1e-4));
 }

@@ -100,12 +100,14 @@ TEST(Device, LanguageModelsOverEveryGpuRamAndDisk) {
 }
 
 TEST(Simulated, LlamaTakesNoMoreThanEachDevicesBudget) {
+  const auto& used = simulator::totals.device;
+  const std::array before{used[0].now.load(), used[1].now.load()};
   const LanguageModel model = empty_language_model(fixture("tiny_llama"));
   load_checkpoint_and_dispatch(model, fixture("tiny_llama"),
                                {.max_memory = {{0, 11'000}, {1, 6000}, {"cpu", 5000}}});
-  EXPECT_LE(simulator::totals.device[0].now, 11'000);
-  EXPECT_LE(simulator::totals.device[1].now, 6000);
-  EXPECT_GT(simulator::totals.device[1].now, 3000);
+  EXPECT_LE(used[0].now - before[0], 11'000);
+  EXPECT_LE(used[1].now - before[1], 6000);
+  EXPECT_GT(used[1].now - before[1], 3000);
 }
 
 }  // namespace bigtorch

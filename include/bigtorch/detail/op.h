@@ -64,7 +64,7 @@ void map_tensors(c10::IValue& value, const Map& map) {
       map_tensors(item, map);
       list.set(i, std::move(item));
     }
-    value = std::move(list);
+    value = list;
   }
 }
 

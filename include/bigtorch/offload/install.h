@@ -201,7 +201,7 @@ class Installer {
     if (!values_[owner].defined())
       return empty_tensor(node.sizes, contents.dtypes.back(), node.name, contents.source);
     if (is_streamed_[owner]) return values_[owner];
-    const at::Tensor value = cast_through(values_[owner], contents.dtypes, node.name);
+    at::Tensor value = cast_through(values_[owner], contents.dtypes, node.name);
     if (!options_.dispatch) return value;
     if (incoming_[owner].compute_dtype) {
       const auto weight = offloaded(owner);

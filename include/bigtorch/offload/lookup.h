@@ -35,7 +35,7 @@ inline void set_row_indices(const Call& call, const at::Tensor& indices) {
   }
   auto list = call[1].toList().copy();
   list.set(0, indices);
-  call[1] = std::move(list);
+  call[1] = list;
 }
 
 /// Replaces the table by the rows that the op picks, and renumbers the indices to match.

@@ -44,7 +44,8 @@ struct Offloaded : Hollow {
   }
 };
 
-[[nodiscard]] inline at::Tensor placeholder(std::shared_ptr<Offloaded> weight, c10::Device device) {
+[[nodiscard]] inline at::Tensor placeholder(const std::shared_ptr<Offloaded>& weight,
+                                            c10::Device device) {
   const at::IntArrayRef sizes = weight->source->sizes();
   const at::ScalarType dtype = weight->visible_dtype();
   const c10::Storage storage = make_storage(nullptr, byte_size(sizes, dtype), device, nullptr);
@@ -70,7 +71,7 @@ struct Offloaded : Hollow {
   cast->window = weight.window;
   cast->index = weight.index;
   cast->held = weight.held;
-  return placeholder(std::move(cast), device);
+  return placeholder(cast, device);
 }
 
 /// A parameter on an accelerator. Ops that take it run there.

@@ -40,11 +40,11 @@ void replace_in_ivalue(c10::IValue& value, Function& function) {
   } else if (value.isList()) {
     auto list = value.toList().copy();
     for (std::size_t i = 0; i < list.size(); ++i) list.set(i, replaced(list.get(i)));
-    value = std::move(list);
+    value = list;
   } else if (value.isGenericDict()) {
     auto dict = value.toGenericDict().copy();
     for (const auto& entry : dict) entry.setValue(replaced(entry.value()));
-    value = std::move(dict);
+    value = dict;
   }
 }
 
