@@ -39,7 +39,10 @@ void define(CLI::App& app, Arguments& arguments) {
     sub->add_option("path", arguments.path,
                     "A file, an index, a folder, or a model id in the local cache")
         ->required();
-    sub->add_option("--key", arguments.key, "The entry of a nested file that holds the weights");
+    // Bound to the optional itself, an empty key would count as none.
+    sub->add_option_function<std::string>(
+        "--key", [&arguments](const std::string& key) { arguments.key = key; },
+        "The entry of a nested file that holds the weights");
     return sub;
   };
 

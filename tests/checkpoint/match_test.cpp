@@ -84,6 +84,13 @@ TEST(Match, ADoubtfulPrefixIsOnlySuggested) {
                "5 of 6");
 }
 
+TEST(Match, KeysOfAnotherSpellingAreShown) {
+  EXPECT_ERROR(
+      load_tensors(group({{"norm", nn::LayerNorm(nn::LayerNormOptions({1}))}}),
+                   {{"bert.norm.gamma", torch::ones({1})}, {"bert.norm.beta", torch::ones({1})}}),
+      "ends like bert.norm.gamma, bert.norm.beta", "norm.weight, norm.bias");
+}
+
 TEST(Match, AWrongShapeOrKindIsFoundAtLoadEvenOnDisk) {
   StateDict file = trained();
   file.set("linear2.weight", torch::zeros({4, 5}));

@@ -44,6 +44,8 @@ TEST(Commands, Inspect) {
   EXPECT_EQ(json["total_bytes"], 236);
   EXPECT_EQ(json["shards"].size(), 3U);
   EXPECT_EQ(json["dtypes"]["int64"], 8);
+  EXPECT_TRUE(Command({"bigtorch", "inspect", fixture("model_and_ema.pt"), "--key", ""})
+                  .shows("8 tensors"));
   const TempFolder folder;
   EXPECT_TRUE(Command({"bigtorch", "inspect", folder.save({{"a\x1b[2J", torch::ones({3})}})})
                   .shows("a\\x1b[2J  float32[3]"));

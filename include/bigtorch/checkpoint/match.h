@@ -157,18 +157,34 @@ class Matcher {
     }
   }
 
-  [[noreturn]] void fail_for_lacking(const std::string& hint) const {
+  /// A sentence about keys such as "LayerNorm.gamma", which no prefix change could match.
+  [[nodiscard]] std::string foreign_endings() const {
+    constexpr std::size_t kMostShown = 4;
+    std::unordered_set<std::string_view> seen;
+    for (const auto& node : tree_.nodes()) seen.insert(last_component(node.name));
+    std::vector<std::string> keys;
+    for (const auto& [key, tensor] : tensors_) {
+      if (keys.size() < kMostShown && seen.insert(last_component(key)).second) keys.push_back(key);
+    }
+    return keys.empty() ? ""
+                        : " No name in the model ends like " + join(keys) +
+                              ": rules::rename can change such keys.";
+  }
+
+  [[noreturn]] void fail_for_lacking(const std::string& prefix_hint) const {
+    const std::string hint = foreign_endings() + prefix_hint;
     std::vector<std::string> names;
     bool parameters = false;
     for (const int i : lacking_) {
       names.push_back(tree_[i].name);
       parameters = parameters || tree_[i].is_parameter();
     }
-    fail<CheckpointError>(
-        origin_, " lacks ", names.size(), " of the model's tensors: ", join(names), ".", hint,
-        parameters && hint.empty() ? " If one shares another's data, say so with tie_parameters."
-                                   : "",
-        " To load without them, list them in allow_missing.");
+    fail<CheckpointError>(origin_, " does not fit the model.", hint, " It lacks ", names.size(),
+                          " of the model's tensors: ", join(names), ".",
+                          parameters && hint.empty()
+                              ? " If one shares another's data, say so with tie_parameters."
+                              : "",
+                          " To load without them, list them in allow_missing.");
   }
 
   /// An fp8 weight means nothing without its scale.
