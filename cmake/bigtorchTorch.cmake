@@ -40,9 +40,10 @@ if(NOT TARGET bigtorch::torch)
                                                        "${_bigtorch_root}/include/torch/csrc/api/include")
   # A conda LibTorch needs the C++ runtime that lies beside it.
   target_link_directories(bigtorch::torch INTERFACE "${BIGTORCH_TORCH_LIBRARY_DIR}")
-  # libtorch.so has no symbols. It is there to load the back ends, CUDA's among them.
+  # libtorch.so is there to load the back ends, CUDA's among them. The C++ runtime goes before it,
+  # since PyPI's 2.11 exports a std::filesystem::remove_all of its own that crashes.
   target_link_libraries(
     bigtorch::torch
-    INTERFACE "-Wl,--push-state,--no-as-needed,${BIGTORCH_TORCH_LIBRARY_DIR}/libtorch.so,--pop-state"
+    INTERFACE "-Wl,--push-state,--no-as-needed,-lstdc++,${BIGTORCH_TORCH_LIBRARY_DIR}/libtorch.so,--pop-state"
               "${BIGTORCH_TORCH_LIBRARY_DIR}/libtorch_cpu.so" "${BIGTORCH_TORCH_LIBRARY_DIR}/libc10.so")
 endif()

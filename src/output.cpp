@@ -1,6 +1,7 @@
 // Writing files.
 
 #include <fcntl.h>
+#include <ftw.h>
 #include <sys/file.h>
 #include <unistd.h>
 
@@ -12,6 +13,14 @@
 
 namespace bigtorch::detail {
 namespace {
+
+/// Not std::filesystem::remove_all: a program that links PyPI's LibTorch 2.11 first gets a broken
+/// one.
+void remove_tree(const std::filesystem::path& folder) {
+  const auto remove = [](const char* path, const struct stat* /*status*/, int /*kind*/,
+                         FTW* /*walk*/) { return ::remove(path); };
+  ::nftw(folder.c_str(), remove, /*descriptors=*/4, FTW_DEPTH | FTW_PHYS);
+}
 
 void make_folder(const std::filesystem::path& folder) {
   std::error_code error;
@@ -76,15 +85,11 @@ FolderUpdate::FolderUpdate(std::filesystem::path folder)
   // Some network filesystems cannot lock a folder. Saving there must still work.
   while (::flock(lock_.get(), LOCK_EX) != 0 && errno == EINTR) {
   }
-  std::error_code ignored;
-  std::filesystem::remove_all(hidden_, ignored);
+  remove_tree(hidden_);
   make_folder(hidden_);
 }
 
-FolderUpdate::~FolderUpdate() {
-  std::error_code ignored;
-  std::filesystem::remove_all(hidden_, ignored);
-}
+FolderUpdate::~FolderUpdate() { remove_tree(hidden_); }
 
 OutputFile FolderUpdate::create(const std::string& name) const {
   return OutputFile(hidden_ / name);
