@@ -50,7 +50,8 @@ c10::DataPtr data_ptr_for(void* data, c10::Device device, std::shared_ptr<Backin
 // On first use, since a linker may drop a static initialiser. Never undone, since tensors may
 // outlive any static.
 void register_fallback() {
-  [[maybe_unused]] static const torch::Library* const library = [] {
+  // Volatile, or the compiler drops the pointer and a leak checker reports it.
+  [[maybe_unused]] static const torch::Library* const volatile library = [] {
     auto* result = new torch::Library(torch::Library::IMPL, "_", kKey, __FILE__, __LINE__);
     result->fallback(torch::CppFunction::makeFromBoxedFunction<&intercept>());
     return result;
