@@ -119,7 +119,7 @@ TEST(Simulated, SlowCopiesAreWaitedFor) {
 
 TEST(Simulated, ABufferOutlivesSlowKernels) {
   SavedOnGpu saved;
-  const auto slow = setting(simulator::settings.kernel_microseconds, 3000);
+  const auto slow = setting(simulator::settings.kernel_microseconds, 20'000);
   saved.expect_exact(saved.load(kThreeTiers));
 }
 
