@@ -1,6 +1,7 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
+#include <c10/util/hash.h>
 
 #include <concepts>
 #include <string>
