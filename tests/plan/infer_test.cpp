@@ -53,6 +53,31 @@ TEST(Infer, TiedWeightsPartnerModuleSplit) {
   EXPECT_EQ(map, (DeviceMap{{"a", 0}, {"b.w", 0}, {"b.p2", "disk"}, {"b.sub", "disk"}}));
 }
 
+/// T0pp's sizes: one table under three names, and two stacks of 24 blocks.
+TEST(Infer, OnT0pp) {
+  InferOptions options{.max_memory = {{0, "10GB"}, {1, "10GB"}, {"cpu", "10GB"}},
+                       .no_split_module_classes = {"T5Block"},
+                       .dtype = at::kHalf};
+  const auto weight = [](std::int64_t rows) { return torch::empty({rows, 4096}, at::kMeta); };
+  const at::Tensor table = weight(32128);
+  const ModulePtr model = group({{"shared", group({}, {{"weight", table}})}});
+  for (const std::string name : {"encoder", "decoder"}) {
+    const ModulePtr stack =
+        model->register_module(name, group({{"embed_tokens", group({}, {{"weight", table}})}}));
+    for (int i = 0; i < 24; ++i) {
+      const auto block =
+          stack->register_module(std::to_string(i), std::make_shared<nn::Module>("T5Block"));
+      block->register_module(
+          "rest", group({}, {{"weight", weight((name == "encoder" ? 4 : 8) * 4096 + 2 * 10240)}}));
+      block->register_module("wo", group({}, {{"weight", weight(10240)}}));
+      options.special_dtypes[c10::str(name, ".", i, ".wo.weight")] = at::kFloat;
+    }
+  }
+  const DeviceMap map = infer_auto_device_map(model, options);
+  for (const char* name : {"shared", "encoder.embed_tokens", "decoder.embed_tokens"})
+    EXPECT_EQ(map.at(name), 0);
+}
+
 TEST(Infer, WithBuffers) {
   ModelForTest model;
   model->linear1->register_buffer("extra", torch::zeros({10, 2}));
