@@ -10,6 +10,14 @@
 namespace bigtorch {
 namespace {
 
+std::size_t count_nodes(torch::nn::Module& module, int depth) {
+  ModuleTree::check_depth(depth);
+  const detail::Registry registry = detail::registry_of(module);
+  std::size_t count = 1 + registry.parameters.size() + registry.buffers.size();
+  for (const auto& item : registry.children) count += count_nodes(*item.value(), depth + 1);
+  return count;
+}
+
 void add_tensor(ModuleTree& tree, int parent, ModuleTree::Kind kind, const std::string& name,
                 const at::Tensor& tensor) {
   if (tensor.defined()) tree.add({.name = name, .kind = kind, .parent = parent, .tensor = tensor});
@@ -41,10 +49,12 @@ void add_module(ModuleTree& tree, int parent, const std::string& name,
 
 ModuleTree::ModuleTree(ModuleRef model) {
   if (model.eager() != nullptr) {
+    nodes_.reserve(count_nodes(*model.eager(), 0));
     add_module(*this, -1, "", *model.eager());
   } else {
     add_module(*this, -1, "", *model.script());
   }
+  link_ties();
 }
 
 }  // namespace bigtorch

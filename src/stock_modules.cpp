@@ -36,8 +36,10 @@ template <class Visit>
 void for_each_member(nn::Module& module, const Visit& visit) {
   auto& parameters = registry_of(module).parameters;
   if (parameters.is_empty()) return;
-  const auto pair = [&](const std::string& name, at::Tensor& member) {
-    if (at::Tensor* registered = parameters.find(name)) visit(name, member, *registered);
+  const auto pair = [&](std::string_view name, at::Tensor& member) {
+    for (auto& item : parameters) {
+      if (item.key() == name) return visit(item.key(), member, item.value());
+    }
   };
   StockClasses::visit(module, [&](auto& stock) {
     if constexpr (requires { stock.weight; }) pair("weight", stock.weight);

@@ -1,11 +1,12 @@
 #pragma once
 
 #include <ATen/core/Tensor.h>
-#include <c10/util/hash.h>
+#include <c10/util/SmallVector.h>
 
+#include <algorithm>
 #include <concepts>
 #include <string>
-#include <unordered_map>
+#include <tuple>
 #include <vector>
 
 #include "bigtorch/detail/geometry.h"
@@ -79,12 +80,16 @@ class ModuleTree {
   /// Also registers a plain `b->weight = a->weight` between stock modules as the tie it means.
   explicit ModuleTree(ModuleRef model);
 
+  static void check_depth(int depth) {
+    if (depth > kMaxDepth) detail::fail("the model nests more than ", kMaxDepth, " levels deep");
+  }
+
   /// Appends a node, in preorder, under its own name. Returns its index.
-  int add(Node node) {
+  int add(Node&& node) {
     const int index = size();
     if (node.parent >= 0) node.name = detail::child_name(nodes_[node.parent].name, node.name);
     node.end = index + 1;
-    node.class_name = bare_class_name(node.class_name);
+    if (node.is_module()) node.class_name = std::string(bare_class_name(node.class_name));
     if (node.tensor.defined()) {
       node.sizes.assign(node.tensor.sizes().begin(), node.tensor.sizes().end());
       node.dtype = node.tensor.scalar_type();
@@ -92,9 +97,8 @@ class ModuleTree {
     if (!node.is_module()) node.owner = index;
     int depth = 0;
     for (int up = node.parent; up >= 0; up = nodes_[up].parent, ++depth) nodes_[up].end = index + 1;
-    if (depth > kMaxDepth) detail::fail("the model nests more than ", kMaxDepth, " levels deep");
+    check_depth(depth);
     nodes_.push_back(std::move(node));
-    if (nodes_.back().tensor.defined()) link_tie(index);
     return index;
   }
 
@@ -165,33 +169,38 @@ class ModuleTree {
   }
 
  private:
-  static std::string bare_class_name(std::string_view name) {
+  static std::string_view bare_class_name(std::string_view name) {
     name = name.substr(0, name.find('<'));
     name = name.substr(name.find_last_of(":.") + 1);
     if (name.size() > 4 && name.ends_with("Impl")) name.remove_suffix(4);
-    return std::string(name);
+    return name;
   }
 
   /// A tie is the same storage seen the same way. Views of one flat buffer are not ties.
-  void link_tie(int index) {
-    const at::Tensor& tensor = nodes_[index].tensor;
-    if (!tensor.has_storage()) {
-      detail::fail("'", nodes_[index].name, "' is not a dense tensor, which is not supported");
+  void link_ties() {
+    std::vector<std::tuple<const c10::StorageImpl*, std::int64_t, int>> places;
+    for (int i = 0; i < size(); ++i) {
+      const at::Tensor& tensor = nodes_[i].tensor;
+      if (!tensor.defined()) continue;
+      if (!tensor.has_storage())
+        detail::fail("'", nodes_[i].name, "' is not a dense tensor, which is not supported");
+      places.emplace_back(tensor.storage().unsafeGetStorageImpl(), tensor.storage_offset(), i);
     }
-    const std::size_t key =
-        c10::get_hash(tensor.storage().unsafeGetStorageImpl(), tensor.storage_offset());
-    for (auto [entry, end] = last_tied_.equal_range(key); entry != end; ++entry) {
-      Node& last = nodes_[entry->second];
-      if (!last.tensor.is_alias_of(tensor) || !detail::same_view(last.tensor, tensor)) continue;
-      nodes_[index].owner = last.owner;
-      last.next_tied = entry->second = index;
-      return;
+    std::sort(places.begin(), places.end());
+    for (auto place = places.begin(); place != places.end(); ++place) {
+      const auto [storage, offset, index] = *place;
+      const auto shared_end = std::tuple(storage, offset, size());
+      for (auto later = place + 1; later != places.end() && *later < shared_end; ++later) {
+        Node& other = nodes_[std::get<int>(*later)];
+        if (!detail::same_view(nodes_[index].tensor, other.tensor)) continue;
+        other.owner = nodes_[index].owner;
+        nodes_[index].next_tied = std::get<int>(*later);
+        break;
+      }
     }
-    last_tied_.emplace(key, index);
   }
 
   std::vector<Node> nodes_;
-  std::unordered_multimap<std::size_t, int> last_tied_;
 };
 
 }  // namespace bigtorch
