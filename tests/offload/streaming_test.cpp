@@ -158,6 +158,20 @@ TEST(Streaming, ComputeDtypeGivesFp32ArithmeticAtTheStoredSize) {
   }
 }
 
+TEST(Streaming, ComputeDtypeTakesInputsOfAnyShape) {
+  SavedMlp saved(1500, 1);
+  save_model(saved.reference, saved.folder, {.dtype = at::kBFloat16});
+  nn::Sequential plain = saved.load({});
+  nn::Sequential converting = saved.load({.compute_dtype = at::kFloat});
+  for (const at::Tensor& x :
+       {torch::randn({1500}), torch::randn({0, 1500}), torch::randn({1500, 9}).t(),
+        torch::randn({2, 1, 2, 1, 2, 3, 1500}), torch::randn({9, 1500}).requires_grad_()}) {
+    const at::Tensor result = converting->forward(x);
+    EXPECT_TRUE(close(result, plain->forward(x))) << x.sizes();
+    EXPECT_EQ(result.requires_grad(), x.requires_grad());
+  }
+}
+
 TEST(Streaming, AnInputThatNeedsAGradientWorksOrNamesThePinnedWeight) {
   SavedMlp saved;
   const auto gradient = [&](nn::Sequential model) {

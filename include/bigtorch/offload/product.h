@@ -3,8 +3,11 @@
 // Matrix products over blocks of a weight's rows: for a weight larger than the window, and for
 // converting to compute_dtype while the block is still in the cache.
 
+#include <ATen/Context.h>
 #include <ATen/Parallel.h>
+#include <ATen/autocast_mode.h>
 #include <ATen/ops/cat.h>
+#include <ATen/ops/mkldnn_linear.h>
 
 #include <optional>
 #include <vector>
@@ -77,25 +80,43 @@ template <class Multiply>
   return at::cat(columns, -1);
 }
 
+/// Such a product is bound by memory, not by arithmetic.
+[[nodiscard]] inline bool has_few_rows(const at::Tensor& input) {
+  return input.numel() <= 8 * input.size(-1);
+}
+
+/// input × weightᵀ. For many rows of fp32, LibTorch's oneDNN kernel is twice as fast on AMD CPUs as
+/// the MKL one that `matmul` calls. It knows nothing of autograd or autocast.
+[[nodiscard]] inline at::Tensor fastest_linear(const at::Tensor& input, const at::Tensor& weight) {
+  const bool suits = weight.is_cpu() && weight.scalar_type() == at::kFloat &&
+                     input.options().type_equal(weight.options()) && !has_few_rows(input) &&
+                     !input.requires_grad() && !at::autocast::is_autocast_enabled(at::kCPU) &&
+                     at::hasMKLDNN() && at::globalContext().userEnabledMkldnn();
+  if (!suits) return input.matmul(weight.t());
+  return at::mkldnn_linear(input.flatten(0, -2).to_mkldnn(), weight)
+      .to_dense()
+      .unflatten(0, input.sizes().slice(0, input.dim() - 1));
+}
+
 [[nodiscard]] inline at::Tensor multiply_converting(const at::Tensor& input,
                                                     const at::Tensor& stored,
                                                     at::ScalarType dtype) {
-  // A few rows are bound by memory, so the block should stay in the cores' own caches.
-  const bool few_rows = input.is_cpu() && input.numel() <= 8 * input.size(-1);
+  // For a few rows, the block should stay in the cores' own caches.
   const std::int64_t bytes =
-      few_rows ? std::min(512 * kKiB * at::get_num_threads(), kConvertedBlockBytes)
-               : kConvertedBlockBytes;
+      input.is_cpu() && has_few_rows(input)
+          ? std::min(512 * kKiB * at::get_num_threads(), kConvertedBlockBytes)
+          : kConvertedBlockBytes;
   at::Tensor scratch;
-  return multiply_in_blocks(input, stored, bytes / dtype_byte_size(dtype),
-                            [&](const at::Tensor& part, const at::Tensor& block) {
-                              const bool transposed = major_dim(stored) == 1;
-                              const at::Tensor rows = transposed ? block.t() : block;
-                              if (!scratch.defined() || part.requires_grad())
-                                scratch = at::empty(rows.sizes(), rows.options().dtype(dtype));
-                              const at::Tensor converted =
-                                  scratch.narrow(0, 0, rows.size(0)).copy_(rows);
-                              return part.matmul(transposed ? converted.t() : converted);
-                            });
+  return multiply_in_blocks(
+      input, stored, bytes / dtype_byte_size(dtype),
+      [&](const at::Tensor& part, const at::Tensor& block) {
+        const bool transposed = major_dim(stored) == 1;
+        const at::Tensor rows = transposed ? block.t() : block;
+        if (!scratch.defined() || part.requires_grad())
+          scratch = at::empty(rows.sizes(), rows.options().dtype(dtype));
+        const at::Tensor converted = scratch.narrow(0, 0, rows.size(0)).copy_(rows);
+        return transposed ? fastest_linear(part, converted) : part.matmul(converted);
+      });
 }
 
 [[nodiscard]] inline bool exceeds_window(const Product& product) {
