@@ -14,6 +14,7 @@
 #include <vector>
 
 #include "bigtorch/detail/system.h"
+#include "direct_read.h"
 #include "posix.h"
 
 namespace bigtorch {
@@ -75,7 +76,8 @@ File::Stamp File::stamp(int fd) const {
 bool File::is_cached(std::int64_t offset, std::int64_t bytes) const {
   if (!can_see_cache_) return false;
   static const std::int64_t page = ::sysconf(_SC_PAGESIZE);
-  void* mapping = ::mmap(nullptr, bytes, PROT_READ, MAP_SHARED, plain_.get(), offset / page * page);
+  void* mapping =
+      ::mmap(nullptr, bytes, PROT_READ, MAP_SHARED, plain_.get(), round_down(offset, page));
   if (mapping == MAP_FAILED) return false;
   std::vector<unsigned char> pages(round_up(bytes, page) / page);
   const bool known = ::mincore(mapping, bytes, pages.data()) == 0;
@@ -87,19 +89,11 @@ bool File::is_cached(std::int64_t offset, std::int64_t bytes) const {
 void File::read(std::int64_t offset, std::span<std::byte> out, Cache cache) const {
   const Descriptor reopened = plain_ ? Descriptor() : open_for_reading(name_);
   const int fd = plain_ ? plain_.get() : reopened.get();
-  const std::int64_t head = round_up(offset, kPage) - offset;
-  const std::int64_t pages = (std::ssize(out) - head) / kPage * kPage;
-  const bool aligned = (reinterpret_cast<std::intptr_t>(out.data()) + head) % kPage == 0;
-  if (direct_ && aligned && cache == Cache::kBypass && pages >= kDirectReadBytes / 2 &&
-      !is_cached(offset + head, pages)) {
-    // Whatever the direct read leaves, for whatever reason, is read plainly, which reports faults.
-    const auto done = static_cast<std::int64_t>(
-        read_some(direct_.get(), offset + head, out.subspan(head, pages)));
-    read_all(fd, name_, offset, out.first(head));
-    read_all(fd, name_, offset + head + done, out.subspan(head + done));
-  } else {
-    read_all(fd, name_, offset, out);
-  }
+  const bool direct = direct_ && cache == Cache::kBypass &&
+                      std::ssize(out) >= kDirectReadBytes / 2 &&
+                      !is_cached(offset, std::ssize(out));
+  // A direct read that fails is made again plainly, which reports the fault.
+  if (!direct || !read_direct(direct_.get(), offset, out)) read_all(fd, name_, offset, out);
   if (stamp(fd) != stamp_) fail<CheckpointError>(name_, " was changed while in use: load it again");
 }
 

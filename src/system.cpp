@@ -70,11 +70,6 @@ ExitGate& exit_gate() {
 
 }  // namespace
 
-int reader_count() {
-  static const int count = std::clamp(static_cast<int>(std::thread::hardware_concurrency()), 4, 8);
-  return count;
-}
-
 HostMemory::HostMemory(std::int64_t bytes)
     : bytes_(round_up(std::max<std::int64_t>(bytes, 1), kPage)) {
   // Whole huge pages, so that the trimming below holds for any base page size.

@@ -131,7 +131,7 @@ TEST(Simulated, ALoadUsesPinnedStagingAndFewAllocations) {
   const nn::Sequential model = saved.load(kAllOnGpu);
   EXPECT_EQ(simulator::totals.allocations - allocations, 1);
   EXPECT_EQ(simulator::totals.pageable_upload_bytes, pageable);
-  EXPECT_LE(simulator::totals.pinned.peak, detail::reader_count() * 4 * detail::kMiB);
+  EXPECT_LE(simulator::totals.pinned.peak, detail::kReaders * detail::kChunkBytes);
 }
 
 TEST(Simulated, ItRunsWhenPinningFails) {

@@ -117,7 +117,7 @@ TEST(Faults, AThousandLoadsLeakNothing) {
   const std::size_t heap = mallinfo2().uordblks;
   cycles(1000);
   // A thread that was just joined may still be listed.
-  EXPECT_LE(process_status("Threads"), threads + detail::reader_count());
+  EXPECT_LE(process_status("Threads"), threads + detail::kReaders);
   EXPECT_EQ(open_descriptors(), descriptors);
   SKIP_IF_SANITIZED();
   EXPECT_LT(process_status("VmData"), mapped + 20'000'000);

@@ -1,6 +1,7 @@
 #include "support/faults.h"
 
 #include <sys/syscall.h>
+#include <sys/uio.h>
 #include <unistd.h>
 
 #include <array>
@@ -8,6 +9,7 @@
 #include <cstdlib>
 #include <mutex>
 #include <utility>
+#include <vector>
 
 namespace faults {
 namespace {
@@ -49,6 +51,15 @@ int fail_allocation(int number) { return std::exchange(allocations_left, number)
 extern "C" ssize_t pread(int fd, void* data, std::size_t count, off_t offset) {
   return faults::fails(faults::Call::kRead, count) ? -1
                                                    : syscall(SYS_pread64, fd, data, count, offset);
+}
+
+extern "C" ssize_t preadv(int fd, const iovec* parts, int count, off_t offset) {
+  std::vector<iovec> kept(parts, parts + count);
+  std::size_t bytes = 0;
+  for (const iovec& part : kept) bytes += part.iov_len;
+  if (faults::fails(faults::Call::kRead, bytes)) return -1;
+  for (iovec& part : kept) bytes -= part.iov_len = std::min(part.iov_len, bytes);
+  return syscall(SYS_preadv, fd, kept.data(), count, offset, 0);
 }
 
 extern "C" ssize_t pwrite(int fd, const void* data, std::size_t count, off_t offset) {

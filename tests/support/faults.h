@@ -1,6 +1,7 @@
 #pragma once
 
-// The test program has its own pread, pwrite and operator new, which the library then calls.
+// The test program has its own pread, preadv, pwrite and operator new, which the library then
+// calls.
 
 #include <cstddef>
 #include <functional>

@@ -32,16 +32,25 @@ struct Owned : Backing {
          piece->offset % dtype_byte_size(dtype) == 0;
 }
 
-/// Note [Phase]
-/// A direct read needs the address and the file offset to agree modulo a page. BLAS results can
-/// depend on the address modulo 64, so a weight takes this phase wherever it lives: resident, alone
-/// or in a run, or streamed.
-[[nodiscard]] inline bool keeps_phase(const LazyTensor& source, at::ScalarType dtype) {
-  return source.nbytes() >= kPhasedBytes && is_usable_as_stored(source, dtype);
+// Note [Alignment]
+// Python's safetensors aligns to 8 bytes, and torch to 64. Off that boundary matrix kernels are
+// slower, and BLAS rounds differently, so a weight is aligned as torch would align it. A direct
+// read then has to move the bytes, unless the address has the file's *phase*: its offset modulo a
+// page. A streamed bf16 or fp16 weight would pay that on every pass, so it takes any phase.
+// LibTorch's kernels for those two give the same bits at any address.
+
+/// The file's phase, if a direct read could use it and it is a multiple of `unit`; else 0.
+[[nodiscard]] inline std::int64_t phase_of(const LazyTensor& source, at::ScalarType dtype,
+                                           std::int64_t unit = alignment(false)) {
+  if (source.nbytes() < kDirectReadBytes || !is_usable_as_stored(source, dtype)) return 0;
+  const std::int64_t phase = source.verbatim()->offset % kPage;
+  return phase % unit == 0 ? phase : 0;
 }
 
-[[nodiscard]] inline std::int64_t phase_of(const LazyTensor& source, at::ScalarType dtype) {
-  return keeps_phase(source, dtype) ? source.verbatim()->offset % kPage : 0;
+[[nodiscard]] inline std::int64_t streamed_phase_of(const LazyTensor& source,
+                                                    at::ScalarType dtype) {
+  const bool any_address = dtype == at::kBFloat16 || dtype == at::kHalf;
+  return phase_of(source, dtype, any_address ? 1 : alignment(false));
 }
 
 /// An unfilled CPU tensor for `source`.
@@ -49,18 +58,12 @@ struct Owned : Backing {
                                              bool pinned = false) {
   const Unintercepted plain;
   const std::int64_t bytes = byte_size(source.sizes(), dtype);
+  if (bytes < kDirectReadBytes) return at::empty(source.sizes(), dtype);
   const std::int64_t phase = phase_of(source, dtype);
-  if (bytes >= kDirectReadBytes) {
-    const auto memory = std::make_shared<HostMemory>(phase + bytes);
-    if (pinned) memory->pin();
-    return tensor_at(memory->data() + phase, source.sizes(), dtype, c10::kCPU,
-                     std::make_shared<Owned>(memory));
-  }
-  const std::int64_t shift = phase % alignment(/*on_accelerator=*/false);
-  if (shift == 0) return at::empty(source.sizes(), dtype);
-  const auto memory = std::make_shared<at::Tensor>(at::empty({shift + bytes}, at::kByte));
-  return tensor_at(static_cast<std::byte*>(memory->data_ptr()) + shift, source.sizes(), dtype,
-                   c10::kCPU, std::make_shared<Owned>(memory));
+  const auto memory = std::make_shared<HostMemory>(phase + bytes);
+  if (pinned) memory->pin();
+  return tensor_at(memory->data() + phase, source.sizes(), dtype, c10::kCPU,
+                   std::make_shared<Owned>(memory));
 }
 
 /// Bytes on an accelerator, from torch's allocator. Throws BudgetError.

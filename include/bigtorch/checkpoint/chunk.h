@@ -19,9 +19,6 @@
 
 namespace bigtorch::detail {
 
-/// Large enough for a disk's full rate, small enough to cancel quickly.
-inline constexpr std::int64_t kChunkBytes = 4 * kMiB;
-
 /// One thread's buffer for bytes that cannot be read straight into place.
 class Staging {
  public:

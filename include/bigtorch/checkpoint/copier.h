@@ -130,7 +130,8 @@ class Copier {
 
  private:
   void wake_readers(std::size_t chunks) {
-    while (std::ssize(threads_) < reader_count()) threads_.emplace_back([this] { read_loop(); });
+    for (std::size_t i = 0; i < chunks && std::ssize(threads_) < kReaders; ++i)
+      threads_.emplace_back([this] { read_loop(); });
     if (chunks > 1) return work_.notify_all();
     work_.notify_one();
   }

@@ -72,7 +72,7 @@ class Filler {
     sources.reserve(orders_.size());
     for (const Order& order : orders_) {
       const bool plain = order.device.is_cpu() && !order.pinned && !order.mapped;
-      sources.push_back(plain && keeps_phase(*order.source, order.dtype) ? order.source : nullptr);
+      sources.push_back(plain && can_join_run(*order.source, order.dtype) ? order.source : nullptr);
     }
     return sources;
   }

@@ -41,7 +41,13 @@ struct Run {
   }
 };
 
-/// The runs among `sources`, each of which is null or keeps its file's phase.
+/// A smaller tensor has too few pages of its own to give back.
+[[nodiscard]] inline bool can_join_run(const LazyTensor& source, at::ScalarType dtype) {
+  return source.nbytes() >= 8 * kPage && is_usable_as_stored(source, dtype);
+}
+
+/// The runs among `sources`, each of which is null or can join one. Aligning a run aligns all its
+/// members.
 [[nodiscard]] inline std::vector<Run> find_runs(const std::vector<const LazyTensor*>& sources) {
   constexpr std::int64_t kLongest = 64 * kMiB;
   std::vector<std::tuple<const ByteSource*, std::int64_t, std::size_t>> places;
@@ -55,9 +61,10 @@ struct Run {
   for (const auto& [file, offset, index] : places) {
     const std::int64_t end = offset + sources[index]->nbytes();
     // A gap is kept too, so it may be no larger than the padding that it saves.
-    const bool follows = !runs.empty() && runs.back().first->file.get() == file &&
-                         offset >= runs.back().end && offset - runs.back().end <= kPage &&
-                         end - runs.back().first->offset <= kLongest;
+    const bool follows =
+        !runs.empty() && runs.back().first->file.get() == file && offset >= runs.back().end &&
+        offset - runs.back().end <= kPage && end - runs.back().first->offset <= kLongest &&
+        (offset - runs.back().first->offset) % alignment(/*on_accelerator=*/false) == 0;
     if (!follows) runs.push_back({sources[index]->verbatim(), 0, {}});
     runs.back().end = end;
     runs.back().members.push_back(index);

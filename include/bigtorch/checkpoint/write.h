@@ -47,7 +47,7 @@ class TensorWriter {
   void append(OutputFile& file, const std::vector<Outgoing>& tensors) {
     for (const auto& tensor : tensors) {
       for_each_slab(tensor.sizes(), tensor.dtype(), kChunkBytes, [&](const auto& cut) {
-        if (ahead_.size() == kAhead) write_first(file);
+        if (ahead_.size() == kReaders) write_first(file);
         ahead_.push_back(begin_slab(tensor, cut(*tensor.contents.source)));
       });
     }
@@ -55,8 +55,6 @@ class TensorWriter {
   }
 
  private:
-  static constexpr std::size_t kAhead = 4;
-
   struct Slab {
     const Outgoing* tensor;
     at::Tensor data;

@@ -11,25 +11,31 @@ namespace bigtorch::detail {
 inline constexpr std::int64_t kKiB = 1024;
 inline constexpr std::int64_t kMiB = 1024 * kKiB;
 
-/// Direct reads need the address and the file offset to agree modulo this.
+/// The unit of direct reads.
 inline constexpr std::int64_t kPage = 4 * kKiB;
 
 /// Below this, a direct read saves less than its alignment costs.
 inline constexpr std::int64_t kDirectReadBytes = 256 * kKiB;
-/// From this size a weight's address agrees with its file offset. See Note [Phase].
-inline constexpr std::int64_t kPhasedBytes = 32 * kKiB;
 
-[[nodiscard]] constexpr std::int64_t round_up(std::int64_t value, std::int64_t unit) {
-  return (value + unit - 1) / unit * unit;
+[[nodiscard]] constexpr std::int64_t round_down(std::int64_t value, std::int64_t unit) {
+  return value / unit * unit;
 }
 
-/// As torch's allocators align, since kernels may round differently at other addresses.
+[[nodiscard]] constexpr std::int64_t round_up(std::int64_t value, std::int64_t unit) {
+  return round_down(value + unit - 1, unit);
+}
+
+/// As torch's allocators align. See Note [Alignment].
 [[nodiscard]] constexpr std::int64_t alignment(bool on_accelerator) {
   return on_accelerator ? 256 : 64;
 }
 
-/// Threads that read at once: enough to keep a disk's queue full.
-[[nodiscard]] int reader_count();
+/// Threads that read at once: enough to keep a disk's queue full while some copy or convert.
+inline constexpr int kReaders = 8;
+
+/// The most that one read takes: enough for a disk's full rate, and little enough to cancel
+/// quickly.
+inline constexpr std::int64_t kChunkBytes = 2 * kMiB;
 
 /// Page-aligned memory, on huge pages where they fit whole. Throws BudgetError.
 class HostMemory {

@@ -31,13 +31,15 @@ struct Slot {
   [[nodiscard]] bool is_idle() const { return running == 0 && held == 0; }
 };
 
-/// One block of a device's memory, handed out as a ring. It is allocated once, so the budget is
-/// exact and no page is faulted in twice. Not thread-safe.
+/// One block of a device's memory, handed out as a ring. It is taken whole and at once, so the
+/// budget is exact and no page is faulted in twice. Not thread-safe.
 class Arena {
  public:
   Arena(c10::Device device, std::int64_t capacity) : capacity_(capacity) {
     if (device.is_cpu()) {
-      base_ = host_.emplace(capacity).data();
+      host_ = std::make_unique<HostMemory>(capacity);
+      base_ = host_->data();
+      for (std::int64_t at = 0; at < capacity; at += kPage) base_[at] = {};
     } else {
       device_memory_ = allocate_on(device, capacity);
       base_ = static_cast<std::byte*>(device_memory_.data_ptr());
@@ -105,7 +107,7 @@ class Arena {
                                                                               : slot;
   }
 
-  std::optional<HostMemory> host_;
+  std::unique_ptr<HostMemory> host_;
   at::Tensor device_memory_;
   std::byte* base_ = nullptr;
   std::int64_t capacity_;

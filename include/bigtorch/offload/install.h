@@ -56,12 +56,15 @@ class Installer {
 
   [[nodiscard]] LoadReport install() && {
     spill();
+    // Before the resident set can take the last huge pages, without which direct reads are slower.
+    std::optional<Arena> arena;
+    if (!plan_.streamed.empty()) arena.emplace(plan_.main.device(), plan_.window);
     read();
     const auto counters = std::make_shared<LiveCounters>();
     counters->main = plan_.main;
     counters->bytes_beside_window = plan_.bytes;
     counters->bytes_beside_window[plan_.main] -= plan_.window;
-    if (options_.dispatch) stream(counters);
+    if (arena) stream(std::move(*arena), counters);
 
     LoadReport report{.device_map = device_map_of(tree_, plan_.placement),
                       .window_bytes = plan_.window,
@@ -127,8 +130,7 @@ class Installer {
   [[nodiscard]] std::unordered_set<c10::Device> vacated_devices() const {
     std::unordered_set<c10::Device> devices;
     for (const int owner : tree_.owners()) {
-      const auto* weight = backing_as<Offloaded>(tree_[owner].tensor);
-      const at::Tensor& held = weight != nullptr ? weight->held : tree_[owner].tensor;
+      const at::Tensor held = memory_held_by(tree_[owner].tensor);
       const bool in_slab =
           tree_[owner].is_parameter() && backing_of(held) != nullptr && !held.is_cpu();
       if (in_slab && !in_place(owner).defined()) devices.insert(held.device());
@@ -159,8 +161,7 @@ class Installer {
   }
 
   /// Opens the window, and gives each streamed weight its placeholder.
-  void stream(const std::shared_ptr<LiveCounters>& counters) {
-    if (plan_.streamed.empty()) return;
+  void stream(Arena arena, const std::shared_ptr<LiveCounters>& counters) {
     std::vector<StreamedWeight> weights;
     std::int64_t on_disk = 0;
     for (const auto& cost : plan_.streamed) {
@@ -172,10 +173,11 @@ class Installer {
       weights.push_back({tree_[cost.node].name, source.dim() == 0 ? source.unsqueeze(0) : source,
                          contents.dtypes[0], cost});
     }
-    const bool roomy = less_headroom(available_ram()) - plan_.window > on_disk;
+    const bool roomy = less_headroom(available_ram()) > on_disk;
     const c10::Device device = plan_.main.device();
-    const auto window = std::make_shared<Window>(
-        std::move(weights), Window::Options{device, plan_.window, plan_.staging, roomy}, counters);
+    const auto window =
+        std::make_shared<Window>(std::move(weights), std::move(arena),
+                                 Window::Options{device, plan_.staging, roomy}, counters);
     for (int index = 0; index < std::ssize(plan_.streamed); ++index) {
       const int node = plan_.streamed[index].node;
       const auto weight = offloaded(node);

@@ -2,12 +2,12 @@
 
 // The steps of a load: match keys, choose dtypes, plan, install.
 
-#include <map>
 #include <vector>
 
+#include "bigtorch/checkpoint/checkpoint.h"
 #include "bigtorch/checkpoint/match.h"
-#include "bigtorch/load.h"
 #include "bigtorch/offload/install.h"
+#include "bigtorch/offload/load_options.h"
 #include "bigtorch/offload/product.h"
 
 namespace bigtorch::detail {
@@ -28,8 +28,6 @@ namespace bigtorch::detail {
 /// Fills in what a plan must know of the weights, and gives the tree their stored dtypes.
 inline void describe_incoming(ModuleTree& tree, const std::vector<Incoming>& incoming,
                               bool offload_buffers, PlanRequest& request) {
-  request.fixed.resize(tree.size());
-  request.mapped.resize(tree.size());
   for (const int owner : tree.owners()) {
     const auto& node = tree[owner];
     const auto& [contents, compute_dtype, mapped] = incoming[owner];
@@ -38,8 +36,8 @@ inline void describe_incoming(ModuleTree& tree, const std::vector<Incoming>& inc
     };
     tree.assume_dtype(owner,
                       *std::max_element(contents.dtypes.begin(), contents.dtypes.end(), widest));
-    request.fixed[owner] = !contents.source || (node.is_buffer() && !offload_buffers);
-    request.mapped[owner] = mapped;
+    if (!contents.source || (node.is_buffer() && !offload_buffers)) request.fixed.insert(owner);
+    if (mapped) request.mapped.insert(owner);
     request.converts = request.converts || needs_staging(contents);
     if (!compute_dtype) continue;
     // Products convert block by block; other ops convert a weight whole.
@@ -70,21 +68,24 @@ class Loader {
   }
 
   [[nodiscard]] LoadReport load_and_dispatch() && {
-    PlanRequest request{.device_map = options_.device_map,
-                        .max_memory = budgets(),
-                        .no_split_module_classes = options_.no_split_module_classes,
-                        .expert_modules = options_.expert_modules,
-                        .min_window = options_.min_window};
+    const DeviceBytes replaced = replaced_bytes();
+    const bool unlimited = options_.device_map.map() && options_.max_memory.empty();
+    PlanRequest request{
+        .device_map = options_.device_map,
+        .max_memory = unlimited ? MaxMemory() : budgets_or_default(options_.max_memory, replaced),
+        .no_split_module_classes = options_.no_split_module_classes,
+        .expert_modules = options_.expert_modules,
+        .min_window = options_.min_window};
     describe_incoming(tree_, incoming_, options_.offload_buffers, request);
     for (const int owner : tree_.owners()) {
       if (!incoming_[owner].contents.is_in_file() && options_.offload_folder.empty())
-        request.fixed[owner] = true;
+        request.fixed.insert(owner);
     }
     Residency plan = ResidencyPlanner(tree_, request).plan();
     for (const auto& [device, bytes] : plan.bytes) {
       if (!device.is_disk()) (void)device.device();
     }
-    if (must_release_first(plan, request.max_memory)) release_old_weights();
+    if (must_release_first(replaced, plan, request.max_memory)) release_old_weights();
     return install(std::move(plan), /*dispatch=*/true);
   }
 
@@ -150,31 +151,19 @@ class Loader {
   }
 
   /// Bytes on each device that this load replaces.
-  [[nodiscard]] std::map<Placement, std::int64_t> replaced_bytes() const {
-    std::map<Placement, std::int64_t> bytes;
+  [[nodiscard]] DeviceBytes replaced_bytes() const {
+    DeviceBytes bytes;
     for (const int owner : tree_.owners()) {
-      const at::Tensor& tensor = tree_[owner].tensor;
-      if (match_.sources[owner] == nullptr || tensor.is_meta()) continue;
-      const auto* weight = backing_as<Offloaded>(tensor);
-      const at::Tensor held = weight == nullptr ? tensor : weight->source->in_memory();
+      if (match_.sources[owner] == nullptr) continue;
+      const at::Tensor held = memory_held_by(tree_[owner].tensor);
       if (held.defined()) bytes[held.device()] += static_cast<std::int64_t>(held.nbytes());
     }
     return bytes;
   }
 
-  [[nodiscard]] MaxMemory budgets() const {
-    if (!options_.max_memory.empty()) return get_max_memory(options_.max_memory);
-    if (options_.device_map.map()) return {};
-    auto replaced = replaced_bytes();
-    MaxMemory result;
-    for (const auto& [device, free] : get_max_memory())
-      result.set(device, less_headroom(free + replaced[device]));
-    return result;
-  }
-
   /// Old weights are kept until the new ones are whole, unless that would break a budget badly.
-  [[nodiscard]] bool must_release_first(const Residency& plan, const MaxMemory& budgets) const {
-    const auto replaced = replaced_bytes();
+  [[nodiscard]] static bool must_release_first(const DeviceBytes& replaced, const Residency& plan,
+                                               const MaxMemory& budgets) {
     return std::any_of(replaced.begin(), replaced.end(), [&](const auto& old) {
       const ByteSize* budget = budgets.find(old.first);
       const auto planned = plan.bytes.find(old.first);

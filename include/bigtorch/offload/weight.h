@@ -74,6 +74,12 @@ struct Offloaded : Hollow {
   return placeholder(cast, device);
 }
 
+/// The data that a model's tensor keeps in some device's memory. Undefined if it keeps none.
+[[nodiscard]] inline at::Tensor memory_held_by(const at::Tensor& tensor) {
+  if (const auto* weight = backing_as<Offloaded>(tensor)) return weight->source->in_memory();
+  return tensor.is_meta() ? at::Tensor() : tensor;
+}
+
 /// A parameter on an accelerator. Ops that take it run there.
 struct Anchored : Backing {
   at::Tensor data;

@@ -29,7 +29,7 @@ struct StreamedWeight {
   LazyTensor source;
   at::ScalarType dtype;
   WeightCost cost;
-  std::int64_t phase = phase_of(source, dtype);
+  std::int64_t phase = streamed_phase_of(source, dtype);
   std::int64_t row_bytes = byte_size(source.sizes().slice(1), dtype);
 };
 
@@ -38,7 +38,6 @@ class Window : public std::enable_shared_from_this<Window> {
  public:
   struct Options {
     c10::Device device;
-    std::int64_t bytes;
     std::int64_t staging_bytes;
     /// RAM is plentiful beyond the budget, so the page cache may keep the streamed weights.
     bool use_page_cache;
@@ -81,13 +80,13 @@ class Window : public std::enable_shared_from_this<Window> {
     }
   };
 
-  Window(std::vector<StreamedWeight> weights, const Options& options,
+  Window(std::vector<StreamedWeight> weights, Arena arena, const Options& options,
          std::shared_ptr<LiveCounters> counters)
       : weights_(std::move(weights)),
         options_(options),
         counters_(std::move(counters)),
         was_used_(weights_.size()),
-        arena_(options.device, options.bytes),
+        arena_(std::move(arena)),
         copier_(options.staging_bytes,
                 [this](std::int64_t bytes) { counters_->bytes_read += bytes; }) {
     if (!options.device.is_cpu()) copier_.follow_current_stream(options.device);
@@ -144,7 +143,7 @@ class Window : public std::enable_shared_from_this<Window> {
     return (rows.end - rows.begin) * weights_[rows.weight].row_bytes;
   }
 
-  /// The rows' address is this, modulo period(). See Note [Phase].
+  /// The rows' address is this, modulo period(). See Note [Alignment].
   [[nodiscard]] std::int64_t address_phase(const Rows& rows) const {
     const StreamedWeight& weight = weights_[rows.weight];
     return (options_.device.is_cpu() ? weight.phase : 0) + rows.begin * weight.row_bytes;
@@ -294,13 +293,15 @@ class Window : public std::enable_shared_from_this<Window> {
   Slot& fetch(const Rows& rows, std::int64_t begin) {
     const StreamedWeight& weight = weights_[rows.weight];
     const LazyTensor part = weight.source.narrow(0, rows.begin, rows.end - rows.begin);
-    const std::int64_t shift =
-        (address_phase(rows) % period(rows) - begin % period(rows) + period(rows)) % period(rows);
-    std::byte* data = arena_.base() + begin + shift;
-    const at::Tensor target = tensor_at(data, part.sizes(), weight.dtype, options_.device, nullptr);
     // The first pass goes straight to the disk, which is the faster start.
     const Cache cache =
         options_.use_page_cache && was_used_[rows.weight] ? Cache::kFill : Cache::kBypass;
+    std::int64_t shift =
+        (address_phase(rows) % period(rows) - begin % period(rows) + period(rows)) % period(rows);
+    // A copy out of the page cache aligns at no cost.
+    if (cache == Cache::kFill && weight.phase % unit() != 0) shift = round_down(shift, unit());
+    std::byte* data = arena_.base() + begin + shift;
+    const at::Tensor target = tensor_at(data, part.sizes(), weight.dtype, options_.device, nullptr);
     Copier::Ticket job = copier_.start(weight.name, part, target, cache);
     try {
       Slot& slot = arena_.add(rows, begin, begin + footprint(rows));

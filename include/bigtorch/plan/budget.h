@@ -5,6 +5,7 @@
 #include <cctype>
 #include <charconv>
 #include <concepts>
+#include <map>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -126,10 +127,15 @@ namespace detail {
   return free - std::max(free / 10, std::min(1024 * kMiB, free / 2));
 }
 
-[[nodiscard]] inline MaxMemory budgets_or_default(const MaxMemory& max_memory) {
+using DeviceBytes = std::map<Placement, std::int64_t>;
+
+/// `soon_free` counts as free already.
+[[nodiscard]] inline MaxMemory budgets_or_default(const MaxMemory& max_memory,
+                                                  DeviceBytes soon_free = {}) {
   if (!max_memory.empty()) return get_max_memory(max_memory);
   MaxMemory result;
-  for (const auto& [device, free] : get_max_memory()) result.set(device, less_headroom(free));
+  for (const auto& [device, free] : get_max_memory())
+    result.set(device, less_headroom(free + soon_free[device]));
   return result;
 }
 

@@ -17,8 +17,7 @@ inline constexpr std::int64_t kSmallBytes = 64 * kKiB;
 /// The most that `bytes` take in a window, where direct reads decide the address.
 [[nodiscard]] constexpr std::int64_t window_footprint(std::int64_t bytes, bool on_accelerator) {
   const std::int64_t aligned = round_up(bytes, alignment(on_accelerator));
-  if (on_accelerator || bytes < kPhasedBytes) return aligned;
-  return aligned + (bytes >= kDirectReadBytes ? kPage : alignment(on_accelerator));
+  return aligned + (!on_accelerator && bytes >= kDirectReadBytes ? kPage : 0);
 }
 
 /// The same for some rows of a weight, which may start anywhere.

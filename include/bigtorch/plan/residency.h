@@ -7,6 +7,7 @@
 #include <map>
 #include <optional>
 #include <set>
+#include <unordered_set>
 #include <vector>
 
 #include "bigtorch/plan/balance.h"
@@ -26,9 +27,9 @@ struct PlanRequest {
   std::optional<Placement> main_device{};
   /// Weights placed on the CPU are offloaded even if the CPU is the main device.
   bool offload_cpu = false;
-  /// By node. Tensors that cannot be streamed, and those that the CPU uses at no cost.
-  std::vector<bool> fixed{};
-  std::vector<bool> mapped{};
+  /// The nodes that cannot be streamed, and those that the CPU uses at no cost.
+  std::unordered_set<int> fixed{};
+  std::unordered_set<int> mapped{};
   /// Some weight is cast or rearranged on its way in.
   bool converts = false;
   /// Bytes that each computing device keeps for compute_dtype.
@@ -46,7 +47,7 @@ struct Residency {
   /// Bytes that each reading thread may stage.
   std::int64_t staging = 0;
   /// All that the library holds on each device: weights, window, staging and scratch.
-  std::map<Placement, std::int64_t> bytes{};
+  DeviceBytes bytes{};
 };
 
 /// Puts each tie group on the fastest of its members' devices.
@@ -63,10 +64,7 @@ struct Residency {
 class ResidencyPlanner {
  public:
   ResidencyPlanner(const ModuleTree& tree, PlanRequest request)
-      : tree_(tree), request_(std::move(request)), budgets_(request_.max_memory) {
-    request_.fixed.resize(tree.size());
-    request_.mapped.resize(tree.size());
-  }
+      : tree_(tree), request_(std::move(request)), budgets_(request_.max_memory) {}
 
   [[nodiscard]] Residency plan() {
     using Strategy = DeviceMapOption::Strategy;
@@ -107,8 +105,8 @@ class ResidencyPlanner {
     for (const int owner : tree_.owners()) {
       auto& cost = result.emplace_back(
           cost_of(tree_, owner, main.is_accelerator(), request_.expert_modules));
-      if (request_.mapped[owner] && main.is_cpu()) cost.bytes = 0;
-      cost.fixed = cost.bytes == 0 || request_.fixed[owner];
+      if (request_.mapped.contains(owner) && main.is_cpu()) cost.bytes = 0;
+      cost.fixed = cost.bytes == 0 || request_.fixed.contains(owner);
     }
     return result;
   }
@@ -122,7 +120,7 @@ class ResidencyPlanner {
     std::int64_t largest = 0;
     for (const auto& node : tree_.nodes()) largest = std::max(largest, node.bytes());
     // Four times, since the file's dtype may be that much wider.
-    const std::int64_t each = std::min({tightest / 16 / reader_count(), 4 * largest, 4 * kMiB});
+    const std::int64_t each = std::min({tightest / 16 / kReaders, 4 * largest, kChunkBytes});
     return std::max<std::int64_t>(each / 64 * 64, 16);
   }
 
@@ -130,7 +128,7 @@ class ResidencyPlanner {
   [[nodiscard]] std::int64_t overhead(Placement device, bool uses_accelerator) const {
     const bool stages = request_.converts || (device.is_cpu() && uses_accelerator);
     const bool computes = device.is_accelerator() || !uses_accelerator;
-    return (stages ? staging_ * reader_count() : 0) + (computes ? request_.scratch : 0);
+    return (stages ? staging_ * kReaders : 0) + (computes ? request_.scratch : 0);
   }
 
   /// Counts the bytes on each device, and sizes the window in the room that is left.
