@@ -131,10 +131,30 @@ inline void write_text(const FolderUpdate& update, const std::string& name,
 /// The shards that the index in `folder` names, if it can be read. From src/formats/.
 [[nodiscard]] std::vector<std::string> indexed_shards(const std::filesystem::path& index);
 
+inline constexpr const char* kSingleFileName = "model.safetensors";
+inline constexpr const char* kShardIndexName = "model.safetensors.index.json";
+
+/// Replaces the folder's checkpoint by the files of these names. Readers take the single file
+/// before the index, so each step shows all old or all new weights.
+inline void publish_checkpoint(const FolderUpdate& update, const std::filesystem::path& folder,
+                               const std::vector<std::string>& names) {
+  const bool sharded = names.size() > 1;
+  const std::vector<std::string> old_shards = indexed_shards(folder / kShardIndexName);
+  for (const auto& name : names) update.publish(name);
+  update.barrier();
+  if (sharded) update.publish(kShardIndexName);
+  update.barrier();
+  update.remove(sharded ? kSingleFileName : kShardIndexName);
+  update.barrier();
+  for (const auto& name : old_shards) {
+    const bool ours = name.starts_with("model-") && name.ends_with(".safetensors") &&
+                      name.find('/') == std::string::npos;
+    if (ours && std::find(names.begin(), names.end(), name) == names.end()) update.remove(name);
+  }
+}
+
 inline void save_sharded(std::vector<Outgoing> tensors, const std::filesystem::path& folder,
                          const SaveOptions& options) {
-  const std::string single = "model.safetensors";
-  const std::string index = single + ".index.json";
   std::vector<std::vector<Outgoing>> shards(1);
   std::int64_t total = 0;
   std::int64_t in_shard = 0;
@@ -152,28 +172,17 @@ inline void save_sharded(std::vector<Outgoing> tensors, const std::filesystem::p
 
   const FolderUpdate update(folder);
   const bool sharded = shards.size() > 1;
-  const auto names = sharded ? free_shard_names(update, shards.size()) : std::vector{single};
+  const auto names =
+      sharded ? free_shard_names(update, shards.size()) : std::vector<std::string>{kSingleFileName};
   std::map<std::string, std::string> weight_map;
   TensorWriter writer(options.progress, total);
   for (std::size_t i = 0; i < shards.size(); ++i) {
     for (const auto& tensor : shards[i]) weight_map[tensor.name] = names[i];
     write_safetensors(update.create(names[i]), std::move(shards[i]), {{"format", "pt"}}, writer);
   }
-  if (sharded) write_text(update, index, shard_index(weight_map, total));
+  if (sharded) write_text(update, kShardIndexName, shard_index(weight_map, total));
 
-  // Readers take the single file before the index, so each step shows all old or all new weights.
-  const std::vector<std::string> old_shards = indexed_shards(folder / index);
-  for (const auto& name : names) update.publish(name);
-  update.barrier();
-  if (sharded) update.publish(index);
-  update.barrier();
-  update.remove(sharded ? single : index);
-  update.barrier();
-  for (const auto& name : old_shards) {
-    const bool ours = name.starts_with("model-") && name.ends_with(".safetensors") &&
-                      name.find('/') == std::string::npos;
-    if (ours && std::find(names.begin(), names.end(), name) == names.end()) update.remove(name);
-  }
+  publish_checkpoint(update, folder, names);
 }
 
 inline void save_offload_folder(const std::vector<Outgoing>& tensors,
