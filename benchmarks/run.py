@@ -128,6 +128,7 @@ def main() -> None:
     parser.add_argument("--gpu", action="store_true", help="the GPU's rows instead")
     parser.add_argument("--json", type=Path, help="also write every figure here, for chart.py")
     args = parser.parse_args()
+    args.models.mkdir(parents=True, exist_ok=True)
     bench = Bench(args)
 
     print("| Work | bigtorch | Peers | Ratio | Disk, GB/s |\n|---|---|---|---|---|")
