@@ -47,6 +47,9 @@ class OrderedMap {
     return *value;
   }
 
+  /// As at(): it never inserts.
+  [[nodiscard]] const Value& operator[](const Key& key) const { return at(key); }
+
   [[nodiscard]] bool contains(const Key& key) const { return index_.contains(key); }
   [[nodiscard]] std::size_t size() const { return items_.size(); }
   [[nodiscard]] bool empty() const { return items_.empty(); }

@@ -28,6 +28,16 @@ std::filesystem::path hub_cache() {
   return {};
 }
 
+/// The files of the main branch, if this is a model's folder in the Hugging Face cache.
+std::optional<std::filesystem::path> main_snapshot(const std::filesystem::path& repository) {
+  if (!is_there(repository / "refs/main")) return std::nullopt;
+  const std::string revision(trim(read_text_file(repository / "refs/main")));
+  const bool is_hash =
+      !revision.empty() && revision.find_first_not_of("0123456789abcdef") == std::string::npos;
+  const std::filesystem::path folder = repository / "snapshots" / revision;
+  return is_hash && is_there(folder) ? std::optional(folder) : std::nullopt;
+}
+
 bool is_weights_name(const std::filesystem::path& name) {
   const std::string stem = name.stem();
   const bool training_state = stem == "training_args" || stem == "optimizer" ||
@@ -70,24 +80,17 @@ std::filesystem::path choose_in_folder(const std::filesystem::path& folder) {
 }  // namespace detail
 
 std::filesystem::path resolve_model_path(const std::filesystem::path& path) {
-  if (detail::is_there(path)) return path;
+  if (detail::is_there(path)) return detail::main_snapshot(path).value_or(path);
   const auto parts = std::distance(path.begin(), path.end());
   if (path.empty() || path.is_absolute() || parts > 2 || path.string().starts_with('.')) {
     detail::fail<CheckpointError>(path.string(), " does not exist");
   }
   std::string name = "models";
   for (const auto& part : path) name += "--" + part.string();
-  const std::filesystem::path repository = detail::hub_cache() / name;
-  if (detail::is_there(repository / "refs/main")) {
-    const std::string revision(detail::trim(read_text_file(repository / "refs/main")));
-    const bool is_hash =
-        !revision.empty() && revision.find_first_not_of("0123456789abcdef") == std::string::npos;
-    if (auto folder = repository / "snapshots" / revision; is_hash && detail::is_there(folder))
-      return folder;
-  }
-  detail::fail<CheckpointError>(path.string(),
-                                " does not exist, and is not in the Hugging Face cache at ",
-                                detail::hub_cache().string());
+  if (auto folder = detail::main_snapshot(detail::hub_cache() / name)) return *folder;
+  detail::fail<CheckpointError>(
+      path.string(), " does not exist, and is not in the Hugging Face cache at ",
+      detail::hub_cache().string(), ". If it is a model id, run: hf download ", path.string());
 }
 
 }  // namespace bigtorch

@@ -75,7 +75,8 @@ TEST(Folders, AHubIdResolvesThroughTheCachesSymlinks) {
   const auto environment =
       patch_environment({{"HF_HUB_CACHE", ""}, {"HF_HOME", home.path.string()}});
   EXPECT_EQ(load_state_dict("org/name").at("steps").item<int>(), 7);
-  EXPECT_ERROR(Checkpoint("org/other"), "org/other", "cache");
+  EXPECT_EQ(load_state_dict(repository)["steps"].item<int>(), 7);
+  EXPECT_ERROR(Checkpoint("org/other"), "cache", "hf download org/other");
 }
 
 TEST(Folders, ThousandsOfFilesNeedFewDescriptors) {

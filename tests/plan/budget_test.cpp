@@ -21,6 +21,11 @@ TEST(Budget, ConvertFileSize) {
   EXPECT_ERROR(convert_file_size_to_int("500M"), "ambiguous", "500MB", "500MiB");
 }
 
+TEST(Budget, AnyNumberIsASize) {
+  EXPECT_EQ((MaxMemory{{"cpu", 1000 / 3.0}, {0, 1.5e9}}), (MaxMemory{{"cpu", 333}, {0, "1.5GB"}}));
+  for (const double number : {-0.5, std::nan("")}) EXPECT_ERROR(ByteSize{number}, "not a size");
+}
+
 TEST(Budget, ParseMaxMemory) {
   EXPECT_EQ(parse_max_memory("0=10GiB, cpu = 300"), (MaxMemory{{"cpu", 300}, {"cuda:0", "10GiB"}}));
   EXPECT_ERROR(parse_max_memory("2GB"), "DEVICE=SIZE");

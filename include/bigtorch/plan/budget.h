@@ -4,6 +4,7 @@
 #include <array>
 #include <cctype>
 #include <charconv>
+#include <cmath>
 #include <concepts>
 #include <map>
 #include <string>
@@ -65,9 +66,11 @@ namespace detail {
 /// A number of bytes, or a string such as "20GiB".
 class ByteSize {
  public:
-  template <std::integral T>
-  ByteSize(T bytes) : bytes_(static_cast<std::int64_t>(std::min<long double>(bytes, 0x1p62L))) {
-    if (bytes_ < 0) detail::fail(bytes, " is not a size");
+  template <class T>
+  requires std::is_arithmetic_v<T> ByteSize(T bytes) {
+    const auto wide = static_cast<long double>(bytes);
+    if (std::isnan(wide) || wide < 0) detail::fail(bytes, " is not a size");
+    bytes_ = static_cast<std::int64_t>(std::min(wide, 0x1p62L));
   }
   ByteSize(const char* size) : bytes_(convert_file_size_to_int(size)) {}
   ByteSize(const std::string& size) : bytes_(convert_file_size_to_int(size)) {}
@@ -75,7 +78,7 @@ class ByteSize {
   operator std::int64_t() const { return bytes_; }
 
  private:
-  std::int64_t bytes_;
+  std::int64_t bytes_ = 0;
 };
 
 /// Bytes allowed on each device.
