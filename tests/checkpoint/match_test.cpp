@@ -81,7 +81,7 @@ TEST(Match, ADoubtfulPrefixIsOnlySuggested) {
   EXPECT_ERROR(load_tensors(group({{"encoder", ModelForTest()}}), prefixed("decoder.")),
                R"(rename("decoder.*", "encoder.*"))");
   EXPECT_ERROR(load_tensors(ModelForTest(), without(prefixed("net."), {"net.linear2.bias"})),
-               "5 of 6");
+               "'net.'", "5 of 6", "tensors: linear2.bias.");
 }
 
 TEST(Match, KeysOfAnotherSpellingAreShown) {
@@ -89,6 +89,22 @@ TEST(Match, KeysOfAnotherSpellingAreShown) {
       load_tensors(group({{"norm", nn::LayerNorm(nn::LayerNormOptions({1}))}}),
                    {{"bert.norm.gamma", torch::ones({1})}, {"bert.norm.beta", torch::ones({1})}}),
       "ends like bert.norm.gamma, bert.norm.beta", "norm.weight, norm.bias");
+}
+
+TEST(Match, TheAdviceIsWhatMakesTheFileLoad) {
+  const ModulePtr model = group({{"a", nn::Linear(1, 1)},
+                                 {"b", nn::Linear(1, 1)},
+                                 {"norm", nn::LayerNorm(nn::LayerNormOptions({1}))}});
+  StateDict file{{"bert.norm.gamma", torch::ones({1})}, {"bert.norm.beta", torch::ones({1})}};
+  for (const auto& [name, tensor] : without(state_dict(model), {"norm.weight", "norm.bias"}))
+    file.set("bert." + name, tensor);
+  EXPECT_ERROR(load_tensors(model, file), "4 of 6", "tensors: norm.weight, norm.bias.",
+               R"(try rules::rename("*.gamma", "*.weight"), rules::rename("*.beta", "*.bias").)");
+  const KeyRule beta = rules::rename("*.beta", "*.bias");
+  EXPECT_ERROR(load_tensors(model, file, {.rules = {rules::rename("*.gama", "*.weight"), beta}}),
+               "'*.gama' matches no key");
+  EXPECT_NO_THROW(
+      load_tensors(model, file, {.rules = {rules::rename("*.gamma", "*.weight"), beta}}));
 }
 
 TEST(Match, AWrongShapeOrKindIsFoundAtLoadEvenOnDisk) {

@@ -10,6 +10,7 @@
 #include <unordered_set>
 #include <vector>
 
+#include "bigtorch/checkpoint/lacking.h"
 #include "bigtorch/checkpoint/prefix.h"
 #include "bigtorch/checkpoint/rules.h"
 #include "bigtorch/detail/system.h"
@@ -74,33 +75,33 @@ struct Match {
 
 class Matcher {
  public:
-  Matcher(const ModuleTree& tree, const LazyTensors& tensors, std::string origin,
-          const std::vector<std::string>& allow_missing)
-      : tree_(tree), tensors_(tensors), origin_(std::move(origin)), allow_missing_(allow_missing) {
+  Matcher(const ModuleTree& tree, Offer offer, const std::vector<std::string>& allow_missing)
+      : tree_(tree), offer_(std::move(offer)), allow_missing_(allow_missing) {
     match_.sources.resize(tree.size());
   }
 
   [[nodiscard]] Match match(bool strict) && {
-    const PrefixSearch prefix = find_prefix_change(tree_, wanted(), tensors_, origin_);
+    const PrefixSearch prefix = find_prefix_change(tree_, wanted(), offer_.tensors, offer_.origin);
     match_.prefix_change = prefix.change.describe();
     for (const int owner : tree_.owners()) {
       for (const int i : tree_.group(owner)) pair(i, prefix.change.key_for(tree_[i].name));
       if (match_.sources[owner] == nullptr) sort_absent(owner);
     }
-    if (!lacking_.empty()) fail_for_lacking(prefix.hint);
+    if (!lacking_.empty()) fail_for_lacking(tree_, lacking_, offer_, prefix.nearest);
     if (!misfits_.empty())
-      fail<CheckpointError>(origin_, " does not fit the model: ", join(misfits_));
-    for (const auto& [key, tensor] : tensors_) {
+      fail<CheckpointError>(offer_.origin, " does not fit the model: ", join(misfits_));
+    for (const auto& [key, tensor] : offer_.tensors) {
       if (!used_.contains(&tensor)) note_unused(key);
     }
     if (strict && !match_.unused_keys.empty()) {
-      fail<CheckpointError>(origin_,
+      fail<CheckpointError>(offer_.origin,
                             " has tensors that the model lacks: ", join(match_.unused_keys));
     }
     for (const auto& [i, source] : second_names_) {
       if (same_values(*match_.sources[tree_[i].owner], *source)) continue;
       fail<CheckpointError>("'", tree_[tree_[i].owner].name, "' and '", tree_[i].name,
-                            "' are tied in the model, but hold different values in ", origin_);
+                            "' are tied in the model, but hold different values in ",
+                            offer_.origin);
     }
     return std::move(match_);
   }
@@ -122,7 +123,7 @@ class Matcher {
   }
 
   void pair(int index, const std::string& key) {
-    const LazyTensor* source = tensors_.find(key);
+    const LazyTensor* source = offer_.tensors.find(key);
     if (source == nullptr) return;
     used_.insert(source);
     const auto& node = tree_[index];
@@ -157,52 +158,21 @@ class Matcher {
     }
   }
 
-  /// A sentence about keys such as "LayerNorm.gamma", which no prefix change could match.
-  [[nodiscard]] std::string foreign_endings() const {
-    constexpr std::size_t kMostShown = 4;
-    std::unordered_set<std::string_view> seen;
-    for (const auto& node : tree_.nodes()) seen.insert(last_component(node.name));
-    std::vector<std::string> keys;
-    for (const auto& [key, tensor] : tensors_) {
-      if (keys.size() < kMostShown && seen.insert(last_component(key)).second) keys.push_back(key);
-    }
-    return keys.empty() ? ""
-                        : " No name in the model ends like " + join(keys) +
-                              ": rules::rename can change such keys.";
-  }
-
-  [[noreturn]] void fail_for_lacking(const std::string& prefix_hint) const {
-    const std::string hint = foreign_endings() + prefix_hint;
-    std::vector<std::string> names;
-    bool parameters = false;
-    for (const int i : lacking_) {
-      names.push_back(tree_[i].name);
-      parameters = parameters || tree_[i].is_parameter();
-    }
-    fail<CheckpointError>(origin_, " does not fit the model.", hint, " It lacks ", names.size(),
-                          " of the model's tensors: ", join(names), ".",
-                          parameters && hint.empty()
-                              ? " If one shares another's data, say so with tie_parameters."
-                              : "",
-                          " To load without them, list them in allow_missing.");
-  }
-
   /// An fp8 weight means nothing without its scale.
   void note_unused(const std::string& key) {
     match_.unused_keys.push_back(key);
     const auto scale = key.rfind("_scale");
     const LazyTensor* weight =
-        scale == std::string::npos ? nullptr : tensors_.find(key.substr(0, scale));
+        scale == std::string::npos ? nullptr : offer_.tensors.find(key.substr(0, scale));
     if (weight != nullptr && used_.contains(weight) &&
         dtype_byte_size(weight->scalar_type()) == 1) {
-      fail<CheckpointError>(origin_, " is quantised, and the model has no place for the scale '",
-                            key, "'");
+      fail<CheckpointError>(offer_.origin,
+                            " is quantised, and the model has no place for the scale '", key, "'");
     }
   }
 
   const ModuleTree& tree_;
-  const LazyTensors& tensors_;
-  std::string origin_;
+  Offer offer_;
   const std::vector<std::string>& allow_missing_;
   Match match_;
   std::unordered_set<const LazyTensor*> used_;

@@ -88,10 +88,38 @@ inline void add_candidates(const std::string& name, const LazyTensors& tensors,
   }
 }
 
+struct NearPrefix {
+  PrefixChange change;
+  /// The parameters that it matches, as "5 of 6".
+  std::string score;
+};
+
+/// The best of the candidates, if it matches at least half of the `unmatched` parameters.
+[[nodiscard]] inline std::optional<NearPrefix> nearest_prefix(
+    const ModuleTree& tree, const std::vector<int>& wanted, const LazyTensors& tensors,
+    const std::set<PrefixChange>& candidates, std::size_t unmatched) {
+  // A hint is worth a bounded search only. The true change is among the shortest.
+  constexpr std::size_t kMostTried = 32;
+  std::vector<PrefixChange> ranked(candidates.begin(), candidates.end());
+  std::stable_sort(ranked.begin(), ranked.end(), [](const auto& a, const auto& b) {
+    return a.in_file.size() + a.in_model.size() < b.in_file.size() + b.in_model.size();
+  });
+  ranked.resize(std::min(ranked.size(), kMostTried));
+  std::optional<NearPrefix> nearest;
+  std::size_t best = unmatched / 2 + 1;
+  for (const auto& change : ranked) {
+    const std::size_t left = count_unmatched(tree, wanted, tensors, change, best);
+    if (left >= best) continue;
+    best = left;
+    nearest = {change, text(wanted.size() - left, " of ", wanted.size())};
+  }
+  return nearest;
+}
+
 struct PrefixSearch {
   PrefixChange change{};
-  /// If no change matches every parameter: a sentence about the best one, or nothing.
-  std::string hint{};
+  /// If no safe change matches every parameter.
+  std::optional<NearPrefix> nearest{};
 };
 
 /// Throws if several changes match every parameter.
@@ -116,23 +144,7 @@ struct PrefixSearch {
     fail<CheckpointError>("several parts of ", origin,
                           " fit the model. Choose one with a rule: ", join(rules));
   }
-  if (rules.size() == 1) return result;
-
-  // A hint is worth a bounded search only. The true change is among the shortest.
-  constexpr std::size_t kMostTried = 32;
-  std::vector<PrefixChange> ranked(candidates.begin(), candidates.end());
-  std::stable_sort(ranked.begin(), ranked.end(), [](const auto& a, const auto& b) {
-    return a.in_file.size() + a.in_model.size() < b.in_file.size() + b.in_model.size();
-  });
-  ranked.resize(std::min(ranked.size(), kMostTried));
-  std::size_t best = unmatched;
-  for (const auto& change : ranked) {
-    const std::size_t left = count_unmatched(tree, wanted, tensors, change, best);
-    if (left >= best) continue;
-    best = left;
-    result.hint = text(" With ", change.as_rule(), ", ", wanted.size() - left, " of ",
-                       wanted.size(), " parameters would match.");
-  }
+  if (rules.empty()) result.nearest = nearest_prefix(tree, wanted, tensors, candidates, unmatched);
   return result;
 }
 

@@ -200,14 +200,27 @@ enum class Incomplete : std::uint8_t { kThrow, kWait };
   return result;
 }
 
+/// Adds to `idle_patterns` the first pattern of each rule that finds no key, unless it only
+/// ignores.
+[[nodiscard]] inline LazyTensors apply_all(const KeyRules& rules, LazyTensors tensors,
+                                           std::vector<std::string>& idle_patterns) {
+  for (const auto& rule : rules) {
+    const bool idle = std::none_of(tensors.begin(), tensors.end(), [&](const auto& item) {
+      return matches_any(rule.from, item.first);
+    });
+    if (!idle) tensors = apply_rule(rule, tensors, Incomplete::kThrow);
+    if (idle && !rule.from.empty() && !rule.to.empty()) idle_patterns.push_back(rule.from[0]);
+  }
+  return tensors;
+}
+
 }  // namespace detail
 
 /// Reads no data. Throws CheckpointError if a rule finds only some of its inputs, if their shapes
 /// do not fit, or if two tensors end with one name.
 [[nodiscard]] inline LazyTensors apply_rules(const KeyRules& rules, LazyTensors tensors) {
-  for (const auto& rule : rules)
-    tensors = detail::apply_rule(rule, tensors, detail::Incomplete::kThrow);
-  return tensors;
+  std::vector<std::string> idle_patterns;
+  return detail::apply_all(rules, std::move(tensors), idle_patterns);
 }
 
 }  // namespace bigtorch

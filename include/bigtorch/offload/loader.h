@@ -55,11 +55,7 @@ class Loader {
         tree_(model),
         incoming_(present_contents(tree_)),
         checkpoint_(path, {options.key, options.offload_folder}),
-        renamed_(options.rules.empty() ? LazyTensors()
-                                       : apply_rules(options.rules, checkpoint_.tensors())),
-        match_(Matcher(tree_, options.rules.empty() ? checkpoint_.tensors() : renamed_,
-                       checkpoint_.path().string(), options.allow_missing)
-                   .match(options.strict)) {
+        match_(Matcher(tree_, offer(), options.allow_missing).match(options.strict)) {
     for (const auto& dtype : {options.dtype, options.compute_dtype}) {
       if (dtype && !c10::isFloatingType(*dtype))
         fail(dtype_name(*dtype), " is not a floating dtype");
@@ -115,6 +111,14 @@ class Loader {
   }
 
  private:
+  [[nodiscard]] Offer offer() {
+    Offer result{options_.rules.empty() ? checkpoint_.tensors() : renamed_,
+                 checkpoint_.path().string()};
+    if (!options_.rules.empty())
+      renamed_ = apply_all(options_.rules, checkpoint_.tensors(), result.idle_patterns);
+    return result;
+  }
+
   void choose_contents(int owner) {
     const auto& node = tree_[owner];
     const LazyTensor* source = match_.sources[owner];
