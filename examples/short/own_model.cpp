@@ -24,6 +24,7 @@ int main() {
   Net model = bigtorch::init_empty_weights([] { return Net(); });
   const auto report = bigtorch::load_checkpoint_and_dispatch(model, "own_model_weights",
                                                              {.max_memory = {{"cpu", "8MB"}}});
+  model->eval();
 
   const torch::Tensor input = torch::randn({4, 512});
   const bool same = model(input).equal(trained(input));
