@@ -18,6 +18,16 @@ std::size_t count_nodes(torch::nn::Module& module, int depth) {
   return count;
 }
 
+/// The walk is bound by waits for memory, which overlap if siblings are asked for together.
+void prefetch_parameters(torch::nn::Module& module) {
+  constexpr std::size_t kCacheLine = 64;
+  for (const auto& item : detail::registry_of(module).parameters) {
+    const auto* bytes = reinterpret_cast<const char*>(item.value().unsafeGetTensorImpl());
+    for (std::size_t at = 0; at < sizeof(c10::TensorImpl); at += kCacheLine)
+      __builtin_prefetch(bytes + at);
+  }
+}
+
 void add_tensor(ModuleTree& tree, int parent, ModuleTree::Kind kind, const std::string& name,
                 const at::Tensor& tensor) {
   if (tensor.defined()) tree.add({.name = name, .kind = kind, .parent = parent, .tensor = tensor});
@@ -30,6 +40,7 @@ void add_module(ModuleTree& tree, int parent, const std::string& name, torch::nn
   const detail::Registry registry = detail::registry_of(module);
   for (const auto& item : registry.parameters)
     add_tensor(tree, self, ModuleTree::Kind::kParameter, item.key(), item.value());
+  for (const auto& item : registry.children) prefetch_parameters(*item.value());
   for (const auto& item : registry.children) add_module(tree, self, item.key(), *item.value());
   for (const auto& item : registry.buffers)
     add_tensor(tree, self, ModuleTree::Kind::kBuffer, item.key(), item.value());
