@@ -68,6 +68,7 @@ struct Offer {
   advice += advise_on_endings(tree, offer.tensors);
 
   std::vector<std::string> names;
+  names.reserve(lacking.size());
   for (const int i : lacking) names.push_back(tree[i].name);
   if (advice.empty() &&
       std::any_of(lacking.begin(), lacking.end(), [&](int i) { return tree[i].is_parameter(); }))
