@@ -74,7 +74,7 @@ HostMemory::HostMemory(std::int64_t bytes)
     : bytes_(round_up(std::max<std::int64_t>(bytes, 1), kPage)) {
   // Whole huge pages, so that the trimming below holds for any base page size.
   const bool huge = bytes_ >= kHugePage;
-  const std::int64_t used = huge ? bytes_ / kHugePage * kHugePage : 0;
+  const std::int64_t used = huge ? round_down(bytes_, kHugePage) : 0;
   if (huge) bytes_ = round_up(bytes_, kHugePage);
   const std::int64_t slack = huge ? kHugePage : 0;
   void* start =
@@ -107,7 +107,7 @@ void discard_pages(std::span<std::byte> bytes) {
   const std::int64_t page = ::sysconf(_SC_PAGESIZE);
   const auto address = reinterpret_cast<std::intptr_t>(bytes.data());
   const std::int64_t head = round_up(address, page) - address;
-  const std::int64_t whole = (std::ssize(bytes) - head) / page * page;
+  const std::int64_t whole = round_down(std::ssize(bytes) - head, page);
   if (whole > 0) ::madvise(bytes.data() + head, whole, MADV_DONTNEED);
 }
 

@@ -121,7 +121,7 @@ class ResidencyPlanner {
     for (const auto& node : tree_.nodes()) largest = std::max(largest, node.bytes());
     // Four times, since the file's dtype may be that much wider.
     const std::int64_t each = std::min({tightest / 16 / kReaders, 4 * largest, kChunkBytes});
-    return std::max<std::int64_t>(each / 64 * 64, 16);
+    return std::max<std::int64_t>(round_down(each, 64), 16);
   }
 
   /// What a device needs beside weights and the window.
