@@ -5,7 +5,7 @@
 #include <torch/nn/modules/container/sequential.h>
 #include <torch/nn/modules/linear.h>
 
-#include "common/terminal.h"
+#include "cli/terminal.h"
 #include "generate/measure.h"
 #include "generate/models.h"
 

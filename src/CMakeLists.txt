@@ -1,10 +1,5 @@
 file(GLOB_RECURSE headers CONFIGURE_DEPENDS "${PROJECT_SOURCE_DIR}/include/*.h")
-file(GLOB formats CONFIGURE_DEPENDS formats/*.cpp)
-set(system accelerator.cpp file.cpp output.cpp system.cpp)
-set(modules module_tree.cpp stock_modules.cpp torch_internals.cpp)
-set(runtime dispatch.cpp fallback.cpp load.cpp plan.cpp save.cpp)
-
-add_library(bigtorch SHARED ${runtime} ${formats} ${modules} ${system})
+add_library(bigtorch SHARED)
 add_library(bigtorch::bigtorch ALIAS bigtorch)
 target_sources(bigtorch PUBLIC FILE_SET HEADERS BASE_DIRS "${PROJECT_SOURCE_DIR}/include" FILES ${headers})
 target_include_directories(bigtorch PRIVATE .)
@@ -14,14 +9,27 @@ target_link_libraries(
   PUBLIC bigtorch::torch
   PRIVATE nlohmann_json::nlohmann_json ZLIB::ZLIB Threads::Threads)
 
-# LibTorch's headers take longer to compile than our code, so files share them.
-set_source_files_properties(${runtime} PROPERTIES UNITY_GROUP runtime)
-set_source_files_properties(${formats} ${system} PROPERTIES UNITY_GROUP formats)
-set_source_files_properties(${modules} PROPERTIES UNITY_GROUP modules)
+# add_source_group(NAME FOLDER...): the folders' files are compiled as one, since LibTorch's headers
+# take longer to compile than our code.
+function(add_source_group name)
+  list(TRANSFORM ARGN APPEND "/*.cpp" OUTPUT_VARIABLE patterns)
+  file(GLOB files CONFIGURE_DEPENDS ${patterns})
+  target_sources(bigtorch PRIVATE ${files})
+  set_source_files_properties(${files} PROPERTIES UNITY_GROUP ${name})
+endfunction()
+
+add_source_group(runtime init load memory ops plan weight)
+add_source_group(files formats io)
+add_source_group(core core)
+
+# Hidden visibility does not reach the standard library's templates, so a script hides those.
+target_link_options(bigtorch PRIVATE "LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map")
 set_target_properties(
   bigtorch
   PROPERTIES UNITY_BUILD ON
              UNITY_BUILD_MODE GROUP
+             CXX_VISIBILITY_PRESET hidden
+             VISIBILITY_INLINES_HIDDEN ON
              VERSION ${PROJECT_VERSION}
              SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})
 

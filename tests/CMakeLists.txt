@@ -2,7 +2,7 @@ find_package(GTest REQUIRED)
 include(GoogleTest)
 
 add_executable(bigtorch_tests)
-target_include_directories(bigtorch_tests PRIVATE .)
+target_include_directories(bigtorch_tests PRIVATE . "${PROJECT_SOURCE_DIR}/src")
 target_link_libraries(bigtorch_tests PRIVATE bigtorch::bigtorch nlohmann_json::nlohmann_json GTest::gtest)
 target_compile_definitions(bigtorch_tests PRIVATE BIGTORCH_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
 if(CMAKE_CXX_FLAGS MATCHES "-fsanitize")
@@ -22,8 +22,8 @@ function(add_test_group name)
 endfunction()
 
 add_test_group(model module plan init flat util)
-add_test_group(files checkpoint)
-add_test_group(runtime offload)
+add_test_group(files formats io load)
+add_test_group(runtime memory ops weight)
 add_test_group(devices support simulator device)
 
 # The manual's snippets are compiled, each as the body of a function.

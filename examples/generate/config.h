@@ -1,6 +1,6 @@
 #pragma once
 
-#include <bigtorch/checkpoint/file.h>
+#include <bigtorch/detail/io/file.h>
 
 #include <filesystem>
 #include <nlohmann/json.hpp>

@@ -5,7 +5,7 @@
 #include <iomanip>
 #include <set>
 
-#include "common/terminal.h"
+#include "cli/terminal.h"
 #include "measure.h"
 #include "models.h"
 #include "tokenizer.h"

@@ -5,6 +5,7 @@
 #include <utility>
 #include <vector>
 
+#include "bigtorch/detail/core/api.h"
 #include "bigtorch/module/tensors.h"
 #include "bigtorch/offload/report.h"
 #include "bigtorch/plan/budget.h"
@@ -26,8 +27,8 @@ struct DispatchOptions {
 
 /// Spreads a loaded model over the map's devices, and freezes it. A model may be dispatched again.
 /// Tied tensors go to the fastest of their places.
-LoadReport dispatch_model(ModuleRef model, const DeviceMap& device_map,
-                          const DispatchOptions& options = {});
+BIGTORCH_API LoadReport dispatch_model(ModuleRef model, const DeviceMap& device_map,
+                                       const DispatchOptions& options = {});
 
 struct OffloadOptions {
   /// Default: the device of the first parameter.
@@ -36,18 +37,18 @@ struct OffloadOptions {
 };
 
 /// Keeps every weight in RAM, and copies it to the execution device as it is used.
-LoadReport cpu_offload(ModuleRef model, const OffloadOptions& options = {});
+BIGTORCH_API LoadReport cpu_offload(ModuleRef model, const OffloadOptions& options = {});
 
 /// Keeps every weight on disk.
-LoadReport disk_offload(ModuleRef model, const std::filesystem::path& offload_dir,
-                        const OffloadOptions& options = {});
+BIGTORCH_API LoadReport disk_offload(ModuleRef model, const std::filesystem::path& offload_dir,
+                                     const OffloadOptions& options = {});
 
 struct UndispatchOptions {
   Placement device{};
 };
 
 /// Makes every tensor an ordinary one again, on one device. Parameters stay frozen.
-void undispatch_model(ModuleRef model, const UndispatchOptions& options = {});
+BIGTORCH_API void undispatch_model(ModuleRef model, const UndispatchOptions& options = {});
 
 struct AlignOptions {
   /// Default: where each weight is used.
@@ -58,7 +59,7 @@ struct AlignOptions {
 
 /// While it lives, a module's weights have real data pointers, for custom kernels. They take memory
 /// beyond the budget, and are read-only. No other thread may use the module as it begins or ends.
-class AlignGuard {
+class BIGTORCH_API AlignGuard {
  public:
   AlignGuard(ModuleRef module, const AlignOptions& options);
   ~AlignGuard();

@@ -8,28 +8,30 @@
 #include <string>
 #include <string_view>
 
+#include "bigtorch/detail/core/api.h"
+
 namespace bigtorch {
 
 /// The base of every error that the library throws.
-class Error : public std::runtime_error {
+class BIGTORCH_API Error : public std::runtime_error {
  public:
   using std::runtime_error::runtime_error;
 };
 
 /// A file is missing, damaged, or does not fit the model.
-class CheckpointError : public Error {
+class BIGTORCH_API CheckpointError : public Error {
  public:
   using Error::Error;
 };
 
 /// The work does not fit in the memory or disk space allowed.
-class BudgetError : public Error {
+class BIGTORCH_API BudgetError : public Error {
  public:
   using Error::Error;
 };
 
 /// A progress callback returned false.
-class Cancelled : public Error {
+class BIGTORCH_API Cancelled : public Error {
  public:
   using Error::Error;
 };

@@ -5,6 +5,7 @@
 #include <string>
 
 #include "bigtorch/checkpoint/checkpoint.h"
+#include "bigtorch/detail/core/api.h"
 #include "bigtorch/module/tensors.h"
 #include "bigtorch/offload/load_options.h"
 #include "bigtorch/offload/report.h"
@@ -16,14 +17,16 @@ namespace bigtorch {
 ///
 /// Throws CheckpointError or BudgetError, and leaves the model as it was. The one exception: where
 /// its old and new weights do not fit together, a read error or a cancel leaves it empty.
-LoadReport load_checkpoint_and_dispatch(ModuleRef model, const std::filesystem::path& checkpoint,
-                                        const LoadOptions& options = {});
+BIGTORCH_API LoadReport load_checkpoint_and_dispatch(ModuleRef model,
+                                                     const std::filesystem::path& checkpoint,
+                                                     const LoadOptions& options = {});
 
 /// Loads without dispatching: parameters stay trainable, and disk entries become meta tensors that
 /// remember their source for dispatch_model. `device_map` must be a map, if given; by default each
 /// tensor stays on its device and empty ones go to the CPU. The options that plan are not used.
-LoadReport load_checkpoint_in_model(ModuleRef model, const std::filesystem::path& checkpoint,
-                                    const LoadOptions& options = {});
+BIGTORCH_API LoadReport load_checkpoint_in_model(ModuleRef model,
+                                                 const std::filesystem::path& checkpoint,
+                                                 const LoadOptions& options = {});
 
 struct StateDictOptions {
   /// Tensors on "disk", or not in the map, go to the CPU.
@@ -35,7 +38,7 @@ struct StateDictOptions {
 };
 
 /// Reads every tensor of a checkpoint into memory.
-[[nodiscard]] StateDict load_state_dict(const std::filesystem::path& checkpoint,
-                                        const StateDictOptions& options = {});
+[[nodiscard]] BIGTORCH_API StateDict load_state_dict(const std::filesystem::path& checkpoint,
+                                                     const StateDictOptions& options = {});
 
 }  // namespace bigtorch

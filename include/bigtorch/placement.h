@@ -8,7 +8,7 @@
 #include <ostream>
 #include <string>
 
-#include "bigtorch/detail/accelerator.h"
+#include "bigtorch/detail/core/accelerator.h"
 #include "bigtorch/error.h"
 
 namespace bigtorch {

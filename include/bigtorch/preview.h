@@ -5,6 +5,7 @@
 #include <map>
 
 #include "bigtorch/checkpoint/lazy_tensor.h"
+#include "bigtorch/detail/core/api.h"
 #include "bigtorch/plan/budget.h"
 #include "bigtorch/plan/device_map.h"
 
@@ -12,7 +13,7 @@ namespace bigtorch {
 
 /// The tree that the tensors' dotted names imply, with numbers in order. It has no classes, ties or
 /// buffers.
-[[nodiscard]] ModuleTree tree_of_names(const LazyTensors& tensors);
+[[nodiscard]] BIGTORCH_API ModuleTree tree_of_names(const LazyTensors& tensors);
 
 struct PlanPreview {
   DeviceMap device_map{};
@@ -25,6 +26,7 @@ struct PlanPreview {
 };
 
 /// What the "auto" strategy would do with such a tree. Devices need not be present.
-[[nodiscard]] PlanPreview preview_plan(const ModuleTree& tree, const MaxMemory& max_memory = {});
+[[nodiscard]] BIGTORCH_API PlanPreview preview_plan(const ModuleTree& tree,
+                                                    const MaxMemory& max_memory = {});
 
 }  // namespace bigtorch

@@ -6,8 +6,8 @@
 #include <array>
 #include <set>
 
-#include "bigtorch/detail/names.h"
-#include "bigtorch/detail/system.h"
+#include "bigtorch/detail/core/names.h"
+#include "bigtorch/detail/core/system.h"
 #include "formats/tensor_fields.h"
 
 namespace bigtorch::detail {

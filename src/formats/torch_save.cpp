@@ -2,7 +2,7 @@
 
 #include <unordered_map>
 
-#include "bigtorch/detail/system.h"
+#include "bigtorch/detail/core/system.h"
 #include "formats/pickled_tensors.h"
 
 namespace bigtorch::detail {

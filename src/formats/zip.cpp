@@ -7,7 +7,7 @@
 #include <functional>
 #include <mutex>
 
-#include "bigtorch/detail/system.h"
+#include "bigtorch/detail/core/system.h"
 #include "formats/cursor.h"
 
 namespace bigtorch::detail {
@@ -111,7 +111,7 @@ class ZipArchive::Unpacked final : public ByteSource {
   [[nodiscard]] std::int64_t size() const override { return packed_.size; }
   [[nodiscard]] const std::string& name() const override { return packed_.file->name(); }
 
-  void read(std::int64_t offset, std::span<std::byte> out, Cache /*cache*/) const override {
+  void read(std::int64_t offset, std::span<std::byte> out) const override {
     const std::int64_t start = unpack();
     scratch_->file->read_back(start + offset, out);
   }

@@ -4,8 +4,8 @@
 #include <torch/library.h>
 #include <torch/torch.h>
 
-#include "bigtorch/detail/geometry.h"
-#include "bigtorch/detail/op.h"
+#include "bigtorch/detail/core/geometry.h"
+#include "bigtorch/detail/ops/op.h"
 #include "simulator/streams.h"
 
 namespace simulator {

@@ -7,7 +7,7 @@
 #include <cstring>
 #include <map>
 
-#include "bigtorch/detail/accelerator.h"
+#include "bigtorch/detail/core/accelerator.h"
 #include "simulator/streams.h"
 
 namespace simulator {

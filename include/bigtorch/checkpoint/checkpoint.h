@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "bigtorch/checkpoint/lazy_tensor.h"
+#include "bigtorch/detail/core/api.h"
 
 namespace bigtorch {
 
@@ -32,7 +33,8 @@ class Checkpoint {
     std::int64_t bytes = 0;
   };
 
-  explicit Checkpoint(const std::filesystem::path& path, const CheckpointOptions& options = {});
+  BIGTORCH_API explicit Checkpoint(const std::filesystem::path& path,
+                                   const CheckpointOptions& options = {});
 
   [[nodiscard]] const LazyTensors& tensors() const { return tensors_; }
   [[nodiscard]] const std::vector<Shard>& shards() const { return shards_; }
@@ -57,6 +59,7 @@ class Checkpoint {
 
 /// `path` itself if it exists, else the folder of that model id in the local Hugging Face cache.
 /// Never uses the network.
-[[nodiscard]] std::filesystem::path resolve_model_path(const std::filesystem::path& path);
+[[nodiscard]] BIGTORCH_API std::filesystem::path resolve_model_path(
+    const std::filesystem::path& path);
 
 }  // namespace bigtorch

@@ -7,9 +7,10 @@
 #include <optional>
 #include <vector>
 
-#include "bigtorch/checkpoint/file.h"
-#include "bigtorch/detail/geometry.h"
-#include "bigtorch/detail/torch_internals.h"
+#include "bigtorch/detail/core/api.h"
+#include "bigtorch/detail/core/geometry.h"
+#include "bigtorch/detail/core/torch_internals.h"
+#include "bigtorch/detail/io/file.h"
 #include "bigtorch/ordered_map.h"
 
 namespace bigtorch {
@@ -25,7 +26,7 @@ struct Piece {
   Shape sizes{};
   Shape strides{};
   bool big_endian = false;
-  Shape corner{};
+  Shape start_index{};
 
   [[nodiscard]] at::Tensor view_of_memory() const {
     return view_of(memory.storage(), memory.scalar_type(), sizes, strides,
@@ -34,7 +35,7 @@ struct Piece {
 
   void narrow(std::size_t dim, std::int64_t start, std::int64_t length, at::ScalarType dtype) {
     offset += start * strides[dim] * dtype_byte_size(dtype);
-    corner[dim] += start;
+    start_index[dim] += start;
     sizes[dim] = length;
   }
 };
@@ -46,7 +47,7 @@ class LazyTensor {
  public:
   LazyTensor(at::ScalarType dtype, detail::Piece piece) : dtype_(dtype), sizes_(piece.sizes) {
     if (piece.strides.empty()) piece.strides = detail::dense_strides(sizes_);
-    piece.corner.assign(sizes_.size(), 0);
+    piece.start_index.assign(sizes_.size(), 0);
     if (nbytes() > 0) pieces_.push_back(std::move(piece));
   }
 
@@ -61,7 +62,8 @@ class LazyTensor {
   [[nodiscard]] const std::vector<detail::Piece>& pieces() const { return pieces_; }
 
   /// A contiguous CPU tensor. Throws if a finite value overflows `dtype`.
-  [[nodiscard]] at::Tensor read(std::optional<at::ScalarType> dtype = std::nullopt) const;
+  [[nodiscard]] BIGTORCH_API at::Tensor read(
+      std::optional<at::ScalarType> dtype = std::nullopt) const;
 
   [[nodiscard]] LazyTensor narrow(std::int64_t dim, std::int64_t start, std::int64_t length) const {
     const std::size_t axis = wrap(dim, sizes_.size());
@@ -72,12 +74,13 @@ class LazyTensor {
     LazyTensor result(dtype_, sizes_);
     result.sizes_[axis] = length;
     for (const auto& piece : pieces_) {
-      const std::int64_t first = std::max(start, piece.corner[axis]);
-      const std::int64_t end = std::min(start + length, piece.corner[axis] + piece.sizes[axis]);
+      const std::int64_t first = std::max(start, piece.start_index[axis]);
+      const std::int64_t end =
+          std::min(start + length, piece.start_index[axis] + piece.sizes[axis]);
       if (first >= end) continue;
       auto& part = result.pieces_.emplace_back(piece);
-      part.narrow(axis, first - piece.corner[axis], end - first, dtype_);
-      part.corner[axis] -= start;
+      part.narrow(axis, first - piece.start_index[axis], end - first, dtype_);
+      part.start_index[axis] -= start;
     }
     return result;
   }
@@ -88,7 +91,7 @@ class LazyTensor {
     LazyTensor result = *this;
     std::swap(result.sizes_[a], result.sizes_[b]);
     for (auto& piece : result.pieces_) {
-      for (auto* shape : {&piece.sizes, &piece.strides, &piece.corner}) {
+      for (auto* shape : {&piece.sizes, &piece.strides, &piece.start_index}) {
         std::swap((*shape)[a], (*shape)[b]);
       }
     }
@@ -102,7 +105,7 @@ class LazyTensor {
     for (auto& piece : result.pieces_) {
       piece.sizes.insert(piece.sizes.begin() + axis, 1);
       piece.strides.insert(piece.strides.begin() + axis, 1);
-      piece.corner.insert(piece.corner.begin() + axis, 0);
+      piece.start_index.insert(piece.start_index.begin() + axis, 0);
     }
     return result;
   }
@@ -120,7 +123,7 @@ class LazyTensor {
                      dtype_name(result.dtype_), parts[0].sizes(), " along dimension ", dim);
       }
       for (const auto& piece : part.pieces_) {
-        result.pieces_.emplace_back(piece).corner[axis] += result.sizes_[axis];
+        result.pieces_.emplace_back(piece).start_index[axis] += result.sizes_[axis];
       }
       result.sizes_[axis] += part.sizes_[axis];
     }
@@ -146,7 +149,7 @@ class LazyTensor {
   [[nodiscard]] bool is_same(const LazyTensor& other) const {
     const auto same = [](const detail::Piece& a, const detail::Piece& b) {
       return a.file && a.file == b.file && a.offset == b.offset && a.sizes == b.sizes &&
-             a.strides == b.strides && a.corner == b.corner;
+             a.strides == b.strides && a.start_index == b.start_index;
     };
     return dtype_ == other.dtype_ && sizes_ == other.sizes_ &&
            std::equal(pieces_.begin(), pieces_.end(), other.pieces_.begin(), other.pieces_.end(),

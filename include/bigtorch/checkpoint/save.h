@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "bigtorch/checkpoint/lazy_tensor.h"
+#include "bigtorch/detail/core/api.h"
 #include "bigtorch/module/tensors.h"
 #include "bigtorch/plan/budget.h"
 #include "bigtorch/progress.h"
@@ -21,14 +22,15 @@ struct SaveOptions {
 /// Writes model.safetensors, or shards and their index, into `folder`. A tie is written once, under
 /// its first name. Offloaded weights stream through in bounded memory. Until the new checkpoint is
 /// whole on disk the old one is untouched, even if the model streams from it.
-void save_model(ModuleRef model, const std::filesystem::path& folder,
-                const SaveOptions& options = {});
+BIGTORCH_API void save_model(ModuleRef model, const std::filesystem::path& folder,
+                             const SaveOptions& options = {});
 
 /// The same for tensors from anywhere, such as another Checkpoint.
-void save_tensors(const LazyTensors& tensors, const std::filesystem::path& folder,
-                  const SaveOptions& options = {});
+BIGTORCH_API void save_tensors(const LazyTensors& tensors, const std::filesystem::path& folder,
+                               const SaveOptions& options = {});
 
 /// Writes accelerate's offload folder: index.json and one raw NAME.dat for each tensor.
-void offload_state_dict(const std::filesystem::path& save_dir, const StateDict& state_dict);
+BIGTORCH_API void offload_state_dict(const std::filesystem::path& save_dir,
+                                     const StateDict& state_dict);
 
 }  // namespace bigtorch

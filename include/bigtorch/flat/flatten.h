@@ -5,7 +5,8 @@
 #include <string>
 #include <vector>
 
-#include "bigtorch/checkpoint/allocate.h"
+#include "bigtorch/detail/core/api.h"
+#include "bigtorch/detail/io/allocate.h"
 #include "bigtorch/flat/container.h"
 
 namespace bigtorch {
@@ -32,12 +33,12 @@ struct FlatModel {
   FlatMetadata metadata{};
 };
 
-[[nodiscard]] std::string to_json(const FlatMetadata& metadata);
-[[nodiscard]] FlatMetadata flat_metadata_from_json(std::string_view json);
+[[nodiscard]] BIGTORCH_API std::string to_json(const FlatMetadata& metadata);
+[[nodiscard]] BIGTORCH_API FlatMetadata flat_metadata_from_json(std::string_view json);
 
 /// A safetensors file with the buffer as its one tensor. An older file is replaced atomically.
-void save_flat_model(const FlatModel& flat, const std::filesystem::path& file);
-[[nodiscard]] FlatModel load_flat_model(const std::filesystem::path& file);
+BIGTORCH_API void save_flat_model(const FlatModel& flat, const std::filesystem::path& file);
+[[nodiscard]] BIGTORCH_API FlatModel load_flat_model(const std::filesystem::path& file);
 
 namespace detail {
 

@@ -4,6 +4,7 @@
 #include <exception>
 #include <memory>
 
+#include "bigtorch/detail/core/api.h"
 #include "bigtorch/module/tree.h"
 #include "bigtorch/plan/budget.h"
 
@@ -24,14 +25,14 @@ struct InitOptions {
 /// forms below. Guards nest.
 class InitGuard {
  public:
-  InitGuard(Placement device, const InitOptions& options);
+  BIGTORCH_API InitGuard(Placement device, const InitOptions& options);
   /// Computes the constructors' tables, which can throw, unless an exception is already in flight.
-  ~InitGuard() noexcept(false);
+  BIGTORCH_API ~InitGuard() noexcept(false);
   InitGuard(const InitGuard&) = delete;
   InitGuard& operator=(const InitGuard&) = delete;
 
   /// Ends the guard now, taking the parameters from the model's registry.
-  void finish(ModuleRef model);
+  BIGTORCH_API void finish(ModuleRef model);
 
  private:
   std::unique_ptr<detail::InitSession> leave();
@@ -69,7 +70,7 @@ template <std::invocable Make>
 
 /// While it lives, this thread's modules allocate as usual and skip their random fills. The
 /// innermost guard decides.
-class EmptyInit {
+class BIGTORCH_API EmptyInit {
  public:
   explicit EmptyInit(bool enabled = true);
   ~EmptyInit();

@@ -8,6 +8,7 @@
 #include <utility>
 #include <vector>
 
+#include "bigtorch/detail/core/api.h"
 #include "bigtorch/module/tensors.h"
 
 namespace bigtorch {
@@ -34,7 +35,7 @@ template <class... Classes>
 }
 
 /// The reset of one of LibTorch's own modules. In src/stock_modules.cpp.
-[[nodiscard]] Reset stock_reset(torch::nn::Module& module);
+[[nodiscard]] BIGTORCH_API Reset stock_reset(torch::nn::Module& module);
 
 [[nodiscard]] inline bool any_meta(const std::vector<at::Tensor>& tensors) {
   return std::any_of(tensors.begin(), tensors.end(),

@@ -4,8 +4,8 @@
 #include <string>
 #include <vector>
 
-#include "bigtorch/module/cast.h"
-#include "bigtorch/module/empty.h"
+#include "bigtorch/detail/core/cast.h"
+#include "bigtorch/detail/weight/empty.h"
 #include "bigtorch/module/tree.h"
 #include "bigtorch/ordered_map.h"
 #include "bigtorch/placement.h"

@@ -4,7 +4,8 @@
 #include <string>
 #include <vector>
 
-#include "bigtorch/detail/torch_internals.h"
+#include "bigtorch/detail/core/api.h"
+#include "bigtorch/detail/core/torch_internals.h"
 #include "bigtorch/module/tree.h"
 
 namespace bigtorch {
@@ -14,7 +15,8 @@ using TiedGroups = std::vector<std::vector<std::string>>;
 namespace detail {
 
 /// Points a stock module's member and registry at `value`. In src/stock_modules.cpp.
-void assign_member(torch::nn::Module& module, const std::string& name, const at::Tensor& value);
+BIGTORCH_API void assign_member(torch::nn::Module& module, const std::string& name,
+                                const at::Tensor& value);
 
 /// Groups of tied tensors, sorted by name within and between them.
 [[nodiscard]] inline std::vector<std::vector<int>> tied_groups(const ModuleTree& tree) {

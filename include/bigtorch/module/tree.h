@@ -9,8 +9,9 @@
 #include <tuple>
 #include <vector>
 
-#include "bigtorch/detail/geometry.h"
-#include "bigtorch/detail/names.h"
+#include "bigtorch/detail/core/api.h"
+#include "bigtorch/detail/core/geometry.h"
+#include "bigtorch/detail/core/names.h"
 #include "bigtorch/error.h"
 
 namespace torch::nn {
@@ -78,7 +79,7 @@ class ModuleTree {
   ModuleTree() = default;
 
   /// Also registers a plain `b->weight = a->weight` between stock modules as the tie it means.
-  explicit ModuleTree(ModuleRef model);
+  BIGTORCH_API explicit ModuleTree(ModuleRef model);
 
   static void check_depth(int depth) {
     if (depth > kMaxDepth) detail::fail("the model nests more than ", kMaxDepth, " levels deep");

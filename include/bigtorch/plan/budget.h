@@ -12,7 +12,7 @@
 #include <utility>
 #include <vector>
 
-#include "bigtorch/detail/system.h"
+#include "bigtorch/detail/core/system.h"
 #include "bigtorch/ordered_map.h"
 #include "bigtorch/placement.h"
 

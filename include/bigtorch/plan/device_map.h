@@ -6,6 +6,7 @@
 #include <unordered_set>
 #include <vector>
 
+#include "bigtorch/detail/core/api.h"
 #include "bigtorch/module/ties.h"
 #include "bigtorch/module/tree.h"
 #include "bigtorch/ordered_map.h"
@@ -17,8 +18,8 @@ namespace bigtorch {
 using DeviceMap = OrderedMap<std::string, Placement>;
 
 /// The JSON that Python accelerate takes as a device map.
-[[nodiscard]] std::string to_json(const DeviceMap& device_map);
-[[nodiscard]] DeviceMap device_map_from_json(std::string_view json);
+[[nodiscard]] BIGTORCH_API std::string to_json(const DeviceMap& device_map);
+[[nodiscard]] BIGTORCH_API DeviceMap device_map_from_json(std::string_view json);
 
 namespace detail {
 

@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "bigtorch/detail/core/api.h"
 #include "bigtorch/module/sizes.h"
 #include "bigtorch/plan/budget.h"
 #include "bigtorch/plan/device_map.h"
@@ -31,7 +32,8 @@ struct InferOptions {
 /// Fills GPUs in order, then the CPU, then disk. Tied tensors share a device. The first GPU and the
 /// CPU keep room for the largest layer still to come.
 /// Throws BudgetError if a disk budget is given and the model still does not fit.
-[[nodiscard]] DeviceMap infer_auto_device_map(ModuleRef model, const InferOptions& options = {});
+[[nodiscard]] BIGTORCH_API DeviceMap infer_auto_device_map(ModuleRef model,
+                                                           const InferOptions& options = {});
 
 struct BalanceOptions {
   MaxMemory max_memory{};
@@ -43,6 +45,7 @@ struct BalanceOptions {
 };
 
 /// Budgets under which infer_auto_device_map spreads the model evenly over the GPUs.
-[[nodiscard]] MaxMemory get_balanced_memory(ModuleRef model, const BalanceOptions& options = {});
+[[nodiscard]] BIGTORCH_API MaxMemory get_balanced_memory(ModuleRef model,
+                                                         const BalanceOptions& options = {});
 
 }  // namespace bigtorch

@@ -10,8 +10,8 @@
 #include <optional>
 #include <variant>
 
+#include "bigtorch/detail/core/fields.h"
 #include "bigtorch/placement.h"
-#include "bigtorch/util/fields.h"
 
 namespace bigtorch {
 namespace detail {

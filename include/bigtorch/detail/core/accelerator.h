@@ -1,0 +1,43 @@
+#pragma once
+
+// The accelerator, through c10's generic interfaces: one code path for every kind.
+
+#include <c10/core/Device.h>
+#include <c10/core/Stream.h>
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+
+#include "bigtorch/detail/core/api.h"
+
+namespace bigtorch::detail {
+
+[[nodiscard]] BIGTORCH_API int accelerator_count();
+
+/// Throws if this machine has no such device.
+[[nodiscard]] BIGTORCH_API c10::Device accelerator_device(int index,
+                                                          std::optional<c10::DeviceType> type);
+
+/// Gives "cuda" the index of the current device.
+[[nodiscard]] BIGTORCH_API c10::Device with_index(c10::Device device);
+
+/// Free bytes, counting those that torch's allocator caches.
+[[nodiscard]] BIGTORCH_API std::int64_t free_device_bytes(c10::Device device);
+
+/// A new thread starts on device 0, and its first call would make a context there.
+void set_current_device(c10::Device device);
+
+[[nodiscard]] BIGTORCH_API c10::Stream current_stream(c10::Device device);
+[[nodiscard]] BIGTORCH_API c10::Stream side_stream(c10::Device device);
+
+/// Page-locks our own memory; torch's pinned allocator would round it up to a power of two.
+struct Pinner {
+  bool (*pin)(void* data, std::size_t bytes);
+  void (*unpin)(void* data);
+};
+
+/// CUDA's in a CUDA build. Another accelerator assigns its own before the first load.
+[[nodiscard]] BIGTORCH_API Pinner& pinner();
+
+}  // namespace bigtorch::detail

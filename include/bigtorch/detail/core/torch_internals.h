@@ -1,0 +1,112 @@
+#pragma once
+
+// All that bigtorch needs from beneath LibTorch's public interface. src/torch_internals.cpp is the
+// one file to revisit when a LibTorch release changes them.
+
+#include <ATen/core/Tensor.h>
+#include <ATen/core/dispatch/Dispatcher.h>
+
+#include <memory>
+#include <string>
+
+#include "bigtorch/detail/core/api.h"
+
+namespace torch {
+template <typename Key, typename Value>
+class OrderedDict;
+namespace nn {
+class Module;
+}
+}  // namespace torch
+
+namespace bigtorch::detail {
+
+/// What stands behind a storage that the library made. Views of a tensor share it.
+struct Backing {
+  Backing() = default;
+  Backing(const Backing&) = delete;
+  Backing& operator=(const Backing&) = delete;
+  virtual ~Backing() = default;
+};
+
+/// Null for a storage that the library did not make.
+[[nodiscard]] BIGTORCH_API const std::shared_ptr<Backing>* backing_of(const at::Tensor& tensor);
+
+template <class T>
+[[nodiscard]] T* backing_as(const at::Tensor& tensor) {
+  const auto* backing = backing_of(tensor);
+  return backing == nullptr ? nullptr : dynamic_cast<T*>(backing->get());
+}
+
+[[nodiscard]] BIGTORCH_API c10::Storage make_storage(void* data, std::int64_t bytes,
+                                                     c10::Device device,
+                                                     std::shared_ptr<Backing> backing);
+
+/// Frees the storage's data. From now on, asking for its pointer throws `refusal`.
+BIGTORCH_API void hollow_out(const c10::Storage& storage, std::shared_ptr<Backing> backing,
+                             std::string refusal);
+
+/// Moves the data of `from` into `to`, which is ordinary afterwards.
+void move_data(const c10::Storage& from, const c10::Storage& to);
+
+/// A tensor over `storage`. `offset` counts elements; no strides means contiguous.
+[[nodiscard]] BIGTORCH_API at::Tensor view_of(const c10::Storage& storage, at::ScalarType dtype,
+                                              at::IntArrayRef sizes, at::IntArrayRef strides = {},
+                                              std::int64_t offset = 0);
+
+/// The same geometry and dtype as `like`, over another storage that starts `skipped` bytes later.
+[[nodiscard]] BIGTORCH_API at::Tensor view_like(const at::Tensor& like, const c10::Storage& storage,
+                                                std::int64_t skipped = 0);
+
+/// Makes every handle of `target` show `value`'s data, on any device, marked if `value` is. Drops
+/// its gradient and keeps `requires_grad` where the new dtype allows it.
+BIGTORCH_API void swap_in(const at::Tensor& target, const at::Tensor& value);
+
+/// A scalar that the dispatcher dressed as a tensor.
+[[nodiscard]] BIGTORCH_API bool is_wrapped_number(const at::Tensor& tensor);
+
+using WeakTensor = c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>;
+using WeakStorage = c10::weak_intrusive_ptr<c10::StorageImpl>;
+
+[[nodiscard]] WeakTensor weak_tensor(const at::Tensor& tensor);
+/// Undefined once the last handle is gone.
+[[nodiscard]] at::Tensor lock(const WeakTensor& tensor);
+
+// Note [Interception]
+// C++ modules have no hooks, so the dispatcher stands in. One boxed fallback sits on one dispatch
+// key, above autograd. It sees each op that takes a *marked* tensor, and each op of a thread that
+// has asked for all of them. src/fallback.cpp routes them to init/ or offload/.
+
+using Stack = torch::jit::Stack;
+
+/// Defined in src/fallback.cpp.
+void intercept(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack);
+
+BIGTORCH_API void mark(const at::Tensor& tensor);
+[[nodiscard]] BIGTORCH_API bool is_marked(const at::Tensor& tensor);
+
+/// Sets whether this thread's ops are all intercepted. Returns the previous setting.
+bool intercept_thread(bool enabled);
+
+/// Runs the op, while the ops that it calls are still intercepted.
+void pass_down(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack& stack);
+
+/// Nothing on this thread is intercepted while it lives.
+class BIGTORCH_API Unintercepted {
+ public:
+  Unintercepted();
+
+ private:
+  c10::impl::ExcludeDispatchKeyGuard guard_;
+};
+
+/// A module's own registries, which its public accessors would copy.
+struct Registry {
+  torch::OrderedDict<std::string, at::Tensor>& parameters;
+  const torch::OrderedDict<std::string, at::Tensor>& buffers;
+  const torch::OrderedDict<std::string, std::shared_ptr<torch::nn::Module>>& children;
+};
+
+[[nodiscard]] Registry registry_of(torch::nn::Module& module);
+
+}  // namespace bigtorch::detail

@@ -1,0 +1,185 @@
+#pragma once
+
+// Pairs a model's tensors with a checkpoint's. Every error that headers can show is found here,
+// before the model is touched.
+
+#include <ATen/ops/_unique.h>
+
+#include <optional>
+#include <string>
+#include <unordered_set>
+#include <vector>
+
+#include "bigtorch/checkpoint/rules.h"
+#include "bigtorch/detail/core/system.h"
+#include "bigtorch/detail/load/lacking.h"
+#include "bigtorch/detail/load/prefix.h"
+#include "bigtorch/module/tensors.h"
+
+namespace bigtorch::detail {
+
+struct Match {
+  /// By node, for the owner of each tie group. Null where the checkpoint has nothing.
+  std::vector<const LazyTensor*> sources;
+  std::vector<std::string> unused_keys;
+  std::vector<std::string> missing_keys;
+  std::vector<std::string> kept_buffers;
+  std::string prefix_change;
+};
+
+/// Whether no dimension of a table shows any order. Only asked where the origin is unknown.
+[[nodiscard]] inline bool looks_random(const at::Tensor& tensor) {
+  constexpr std::int64_t kEnough = 16;
+  if (!tensor.is_floating_point() || tensor.numel() < kEnough) return false;
+  at::Tensor sample = tensor;
+  for (std::int64_t d = 0; d < sample.dim(); ++d) sample = sample.slice(d, 0, d < 2 ? 256 : 8);
+  sample = sample.to(at::kCPU, at::kDouble);
+  if (std::get<0>(at::_unique(sample)).numel() <= std::min(sample.numel() / 2, kEnough))
+    return false;
+  const auto spread = sample.var().item<double>();
+  // Independent neighbours differ by twice the variance, squared. Tables interleave, so look two
+  // on.
+  for (std::int64_t d = 0; d < sample.dim(); ++d) {
+    for (std::int64_t lag = 1; lag <= 2 && lag < sample.size(d); ++lag) {
+      const at::Tensor step = sample.slice(d, lag).sub(sample.slice(d, 0, -lag));
+      if (!(step.square().mean().item<double>() > 0.6 * spread)) return false;
+    }
+  }
+  return true;
+}
+
+/// Whether a buffer holds a table that its constructor computed, and not a stand-in for trained
+/// data.
+[[nodiscard]] inline bool is_computed_table(const at::Tensor& buffer) {
+  if (buffer.is_meta()) return false;
+  if (buffer.numel() == 0) return true;
+  const Origin origin = origin_of(buffer);
+  if (origin == Origin::kArbitrary) return false;
+  if (buffer.eq(0).all().item<bool>() || buffer.eq(1).all().item<bool>()) return false;
+  return origin == Origin::kComputed || !looks_random(buffer);
+}
+
+[[nodiscard]] inline bool same_values(const LazyTensor& a, const LazyTensor& b) {
+  if (a.is_same(b)) return true;
+  // A tie saved at two precisions agrees at the lower one.
+  const at::ScalarType dtype = (a.nbytes() <= b.nbytes() ? a : b).scalar_type();
+  bool same = true;
+  for_each_slab(a.sizes(), a.scalar_type(), 8 * kMiB, [&](const auto& cut) {
+    const auto bytes = [&](const LazyTensor& t) {
+      return cut(t).read().to(dtype).view(-1).view(at::kByte);
+    };
+    same = same && bytes(a).equal(bytes(b));
+  });
+  return same;
+}
+
+class Matcher {
+ public:
+  Matcher(const ModuleTree& tree, CheckpointTensors offer,
+          const std::vector<std::string>& allow_missing)
+      : tree_(tree), offer_(std::move(offer)), allow_missing_(allow_missing) {
+    match_.sources.resize(tree.size());
+  }
+
+  [[nodiscard]] Match match(bool strict) && {
+    const PrefixSearch prefix = find_prefix_change(tree_, wanted(), offer_.tensors, offer_.origin);
+    match_.prefix_change = prefix.change.describe();
+    for (const int owner : tree_.owners()) {
+      for (const int i : tree_.group(owner)) pair(i, prefix.change.key_for(tree_[i].name));
+      if (match_.sources[owner] == nullptr) sort_absent(owner);
+    }
+    if (!lacking_.empty()) fail_for_lacking(tree_, lacking_, offer_, prefix.nearest);
+    if (!misfits_.empty())
+      fail<CheckpointError>(offer_.origin, " does not fit the model: ", join(misfits_));
+    for (const auto& [key, tensor] : offer_.tensors) {
+      if (!used_.contains(&tensor)) note_unused(key);
+    }
+    if (strict && !match_.unused_keys.empty()) {
+      fail<CheckpointError>(offer_.origin,
+                            " has tensors that the model lacks: ", join(match_.unused_keys));
+    }
+    for (const auto& [i, source] : second_names_) {
+      if (same_values(*match_.sources[tree_[i].owner], *source)) continue;
+      fail<CheckpointError>("'", tree_[tree_[i].owner].name, "' and '", tree_[i].name,
+                            "' are tied in the model, but hold different values in ",
+                            offer_.origin);
+    }
+    return std::move(match_);
+  }
+
+ private:
+  [[nodiscard]] bool may_be_missing(int owner) const {
+    const auto group = tree_.group(owner);
+    return std::any_of(group.begin(), group.end(),
+                       [&](int i) { return matches_any(allow_missing_, tree_[i].name); });
+  }
+
+  /// The parameters that decide the prefix. If all may be missing, all of them.
+  [[nodiscard]] std::vector<int> wanted() const {
+    std::vector<int> parameters = tree_.owners();
+    std::erase_if(parameters, [&](int i) { return !tree_[i].is_parameter(); });
+    std::vector<int> required = parameters;
+    std::erase_if(required, [&](int i) { return may_be_missing(i); });
+    return required.empty() ? parameters : required;
+  }
+
+  void pair(int index, const std::string& key) {
+    const LazyTensor* source = offer_.tensors.find(key);
+    if (source == nullptr) return;
+    used_.insert(source);
+    const auto& node = tree_[index];
+    const at::ScalarType stored = source->scalar_type();
+    const bool other_kind =
+        c10::isFloatingType(stored) != c10::isFloatingType(node.dtype) && node.is_parameter();
+    const bool packed = stored == at::kFloat4_e2m1fn_x2 || node.dtype == at::kFloat4_e2m1fn_x2;
+    if (source->sizes() != at::IntArrayRef(node.sizes)) {
+      misfits_.push_back(text("'", node.name, "' has shape ", source->sizes(), " in the file and ",
+                              at::IntArrayRef(node.sizes), " in the model"));
+    } else if (other_kind || (packed && stored != node.dtype) ||
+               (c10::isComplexType(stored) && !c10::isComplexType(node.dtype))) {
+      misfits_.push_back(text("'", node.name, "' is ", dtype_name(stored), " in the file and ",
+                              dtype_name(node.dtype), " in the model"));
+    }
+    if (match_.sources[node.owner] == nullptr) {
+      match_.sources[node.owner] = source;
+    } else {
+      second_names_.emplace_back(index, source);
+    }
+  }
+
+  void sort_absent(int owner) {
+    const auto& node = tree_[owner];
+    const bool is_counter = last_component(node.name) == "num_batches_tracked";
+    if (node.is_buffer() && (is_counter || is_computed_table(node.tensor))) {
+      match_.kept_buffers.push_back(node.name);
+    } else if (may_be_missing(owner)) {
+      match_.missing_keys.push_back(node.name);
+    } else {
+      lacking_.push_back(owner);
+    }
+  }
+
+  /// An fp8 weight means nothing without its scale.
+  void note_unused(const std::string& key) {
+    match_.unused_keys.push_back(key);
+    const auto scale = key.rfind("_scale");
+    const LazyTensor* weight =
+        scale == std::string::npos ? nullptr : offer_.tensors.find(key.substr(0, scale));
+    if (weight != nullptr && used_.contains(weight) &&
+        dtype_byte_size(weight->scalar_type()) == 1) {
+      fail<CheckpointError>(offer_.origin,
+                            " is quantised, and the model has no place for the scale '", key, "'");
+    }
+  }
+
+  const ModuleTree& tree_;
+  CheckpointTensors offer_;
+  const std::vector<std::string>& allow_missing_;
+  Match match_;
+  std::unordered_set<const LazyTensor*> used_;
+  std::vector<std::pair<int, const LazyTensor*>> second_names_;
+  std::vector<int> lacking_;
+  std::vector<std::string> misfits_;
+};
+
+}  // namespace bigtorch::detail

@@ -1,0 +1,150 @@
+#pragma once
+
+// An intercepted op and its arguments. See Note [Interception].
+
+#include <algorithm>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "bigtorch/detail/core/torch_internals.h"
+
+namespace bigtorch::detail {
+
+/// What an op's schema says of it.
+struct OpTraits {
+  explicit OpTraits(const c10::OperatorHandle& op) {
+    const auto& schema = op.schema();
+    name = schema.name().starts_with("aten::") ? schema.name().substr(6) : schema.name();
+    for (const auto& argument : schema.arguments()) {
+      writes.push_back(argument.alias_info() != nullptr && argument.alias_info()->isWrite());
+    }
+    mutates = std::find(writes.begin(), writes.end(), true) != writes.end();
+    in_place = mutates && writes[0] && name.ends_with('_') && schema.returns().size() == 1;
+    const bool aliases = !schema.returns().empty() && schema.returns()[0].alias_info() != nullptr;
+    may_view = (aliases && !mutates) || name == "type_as";
+    reshapes_in_place = op.hasTag(at::Tag::inplace_view);
+    random = op.hasTag(at::Tag::nondeterministic_seeded);
+    pointwise = op.hasTag(at::Tag::pointwise);
+    reads_no_data = name.ends_with("_like") || name.starts_with("new_") ||
+                    name.starts_with("sym_") || name == "size" || name == "stride" ||
+                    name == "is_same_size" || name == "result_type" || name == "is_set_to";
+  }
+
+  std::string name;
+  std::vector<bool> writes;
+  bool mutates;
+  bool in_place;
+  /// A view, or an op such as `reshape` that decides for itself and copies through other ops.
+  bool may_view;
+  bool reshapes_in_place;
+  bool random;
+  bool pointwise;
+  bool reads_no_data;
+};
+
+template <class Visit>
+void for_each_tensor(const c10::IValue& value, const Visit& visit) {
+  if (value.isTensor()) {
+    if (value.toTensor().defined()) visit(value.toTensor());
+  } else if (value.isList()) {
+    for (const auto& item : value.toListRef()) for_each_tensor(item, visit);
+  }
+}
+
+/// Lists are copied, since the caller shares them.
+template <class Map>
+void map_tensors(c10::IValue& value, const Map& map) {
+  if (value.isTensor()) {
+    if (value.toTensor().defined()) value = map(value.toTensor());
+  } else if (value.isList()) {
+    auto list = value.toList().copy();
+    for (std::size_t i = 0; i < list.size(); ++i) {
+      c10::IValue item = list.get(i);
+      map_tensors(item, map);
+      list.set(i, std::move(item));
+    }
+    value = list;
+  }
+}
+
+/// One call, with its arguments on top of the stack until it runs and its results after.
+class Call {
+ public:
+  Call(const c10::OperatorHandle& op, const OpTraits& traits, c10::DispatchKeySet keys,
+       Stack& stack)
+      : op_(op),
+        traits_(traits),
+        keys_(keys),
+        stack_(stack),
+        base_(stack.size() - traits.writes.size()) {}
+
+  [[nodiscard]] const c10::OperatorHandle& op() const { return op_; }
+  [[nodiscard]] const OpTraits& traits() const { return traits_; }
+  [[nodiscard]] const std::string& name() const { return traits_.name; }
+  [[nodiscard]] std::size_t size() const { return stack_.size() - base_; }
+  [[nodiscard]] c10::IValue& operator[](std::size_t i) const { return stack_[base_ + i]; }
+  [[nodiscard]] const std::string& argument_name(std::size_t i) const {
+    return op_.schema().arguments()[i].name();
+  }
+  [[nodiscard]] Stack values() const {
+    return {stack_.end() - static_cast<std::ptrdiff_t>(size()), stack_.end()};
+  }
+
+  /// Null if the op has no such argument.
+  [[nodiscard]] const c10::IValue* argument(std::string_view name) const {
+    for (std::size_t i = 0; i < size(); ++i) {
+      if (argument_name(i) == name) return &(*this)[i];
+    }
+    return nullptr;
+  }
+
+  template <class Visit>
+  void each(const Visit& visit) const {
+    for (std::size_t i = 0; i < size(); ++i) for_each_tensor((*this)[i], visit);
+  }
+
+  template <class Visit>
+  void each_written(const Visit& visit) const {
+    for (std::size_t i = 0; i < size(); ++i) {
+      if (traits_.writes[i]) for_each_tensor((*this)[i], visit);
+    }
+  }
+
+  /// The first tensor that passes `test`, or an undefined one.
+  template <class Test>
+  [[nodiscard]] at::Tensor find(const Test& test) const {
+    at::Tensor found;
+    each([&](const at::Tensor& tensor) {
+      if (!found.defined() && test(tensor)) found = tensor;
+    });
+    return found;
+  }
+
+  template <class Map>
+  void map(const Map& map) {
+    for (std::size_t i = 0; i < size(); ++i) map_tensors((*this)[i], map);
+  }
+
+  void run() {
+    const Unintercepted plain;
+    op_.callBoxed(stack_);
+  }
+
+  void pass_down() { detail::pass_down(op_, keys_, stack_); }
+
+  /// Returns these instead of running.
+  void finish(Stack results) {
+    stack_.resize(base_);
+    for (auto& result : results) stack_.push_back(std::move(result));
+  }
+
+ private:
+  const c10::OperatorHandle& op_;
+  const OpTraits& traits_;
+  c10::DispatchKeySet keys_;
+  Stack& stack_;
+  std::size_t base_;
+};
+
+}  // namespace bigtorch::detail

@@ -1,0 +1,256 @@
+#pragma once
+
+// From a device map or a strategy to the exact bytes that each device will hold.
+
+#include <algorithm>
+#include <limits>
+#include <map>
+#include <optional>
+#include <set>
+#include <unordered_set>
+#include <vector>
+
+#include "bigtorch/detail/plan/balance.h"
+#include "bigtorch/detail/plan/sequential.h"
+#include "bigtorch/detail/plan/spread.h"
+#include "bigtorch/plan/strategy.h"
+
+namespace bigtorch::detail {
+
+struct PlanRequest {
+  DeviceMapOption device_map{};
+  /// Empty: no limit. A strategy needs budgets.
+  MaxMemory max_memory{};
+  std::vector<std::string> no_split_module_classes{};
+  std::vector<std::string> expert_modules{"experts"};
+  /// Where offloaded weights are used. Default: the first accelerator in the map, else the CPU.
+  std::optional<Placement> main_device{};
+  /// Weights placed on the CPU are offloaded even if the CPU is the main device.
+  bool offload_cpu = false;
+  /// The nodes that cannot be streamed, and those that the CPU uses at no cost.
+  std::unordered_set<int> fixed{};
+  std::unordered_set<int> mapped{};
+  /// Some weight is cast or rearranged on its way in.
+  bool converts = false;
+  /// Bytes that each computing device keeps for compute_dtype.
+  std::int64_t scratch = 0;
+  std::int64_t min_window = 0;
+};
+
+struct Residency {
+  /// Where each tensor node is kept. Tied tensors agree.
+  std::vector<Placement> placement{};
+  Placement main{};
+  /// The weights that go through the window, in registration order.
+  Costs streamed{};
+  std::int64_t window = 0;
+  /// Bytes that each reading thread may stage.
+  std::int64_t staging = 0;
+  /// All that the library holds on each device: weights, window, staging and scratch.
+  DeviceBytes bytes{};
+};
+
+/// Puts each tie group on the fastest of its members' devices.
+[[nodiscard]] inline std::vector<Placement> with_ties_together(const ModuleTree& tree,
+                                                               std::vector<Placement> placement) {
+  for (const int owner : tree.owners()) {
+    for (const int i : tree.group(owner))
+      placement[owner] = std::min(placement[owner], placement[i]);
+    for (const int i : tree.group(owner)) placement[i] = placement[owner];
+  }
+  return placement;
+}
+
+class ResidencyPlanner {
+ public:
+  ResidencyPlanner(const ModuleTree& tree, PlanRequest request)
+      : tree_(tree), request_(std::move(request)), budgets_(request_.max_memory) {}
+
+  [[nodiscard]] Residency plan() {
+    using Strategy = DeviceMapOption::Strategy;
+    Residency result;
+    if (const auto& map = request_.device_map.map()) {
+      result = settle(resolve(tree_, *map), request_.main_device);
+    } else if (request_.device_map.strategy() == Strategy::kAuto) {
+      result = spread();
+    } else {
+      result = as_accelerate();
+    }
+    if (const auto device = over_budget(result)) {
+      check_disk_budget(budgets_, result.bytes[Placement::disk()]);
+      fail<BudgetError>("the budget for device ", *device, " is ", grouped(budget(*device)),
+                        " bytes, but this model needs at least ", grouped(result.bytes[*device]),
+                        " there");
+    }
+    return result;
+  }
+
+ private:
+  static constexpr std::int64_t kNoLimit = std::int64_t{1} << 62;
+
+  [[nodiscard]] std::int64_t budget(Placement device) const {
+    const ByteSize* bytes = budgets_.find(device);
+    return bytes == nullptr ? kNoLimit : std::int64_t{*bytes};
+  }
+
+  [[nodiscard]] std::optional<Placement> over_budget(const Residency& plan) const {
+    for (const auto& [device, bytes] : plan.bytes) {
+      if (bytes > budget(device)) return device;
+    }
+    return std::nullopt;
+  }
+
+  [[nodiscard]] Costs costs(Placement main) const {
+    Costs result;
+    for (const int owner : tree_.owners()) {
+      auto& cost = result.emplace_back(
+          cost_of(tree_, owner, main.is_accelerator(), request_.expert_modules));
+      if (request_.mapped.contains(owner) && main.is_cpu()) cost.bytes = 0;
+      cost.fixed = cost.bytes == 0 || request_.fixed.contains(owner);
+    }
+    return result;
+  }
+
+  /// A sixteenth of the tightest budget, shared by the readers.
+  [[nodiscard]] std::int64_t staging_each() const {
+    std::int64_t tightest = kNoLimit;
+    for (const auto& [device, bytes] : budgets_) {
+      if (bytes > 0 && !device.is_disk()) tightest = std::min<std::int64_t>(tightest, bytes);
+    }
+    std::int64_t largest = 0;
+    for (const auto& node : tree_.nodes()) largest = std::max(largest, node.bytes());
+    // Four times, since the file's dtype may be that much wider.
+    const std::int64_t each = std::min({tightest / 16 / kReaders, 4 * largest, kChunkBytes});
+    return std::max<std::int64_t>(round_down(each, 64), 16);
+  }
+
+  /// What a device needs beside weights and the window.
+  [[nodiscard]] std::int64_t overhead(Placement device, bool uses_accelerator) const {
+    const bool stages = request_.converts || (device.is_cpu() && uses_accelerator);
+    const bool computes = device.is_accelerator() || !uses_accelerator;
+    return (stages ? staging_ * kReaders : 0) + (computes ? request_.scratch : 0);
+  }
+
+  /// Counts the bytes on each device, and sizes the window in the room that is left.
+  [[nodiscard]] Residency settle(std::vector<Placement> placement,
+                                 std::optional<Placement> main_device) const {
+    Residency plan;
+    placement = with_ties_together(tree_, std::move(placement));
+    for (const int owner : tree_.owners()) plan.main = std::min(plan.main, placement[owner]);
+    const bool uses_accelerator =
+        plan.main.is_accelerator() || main_device.value_or(plan.main).is_accelerator();
+    plan.main = main_device.value_or(plan.main);
+    plan.staging = staging_;
+    for (const auto& cost : costs(plan.main)) {
+      Placement where = placement[cost.node];
+      if (cost.fixed && !where.is_accelerator()) where = plan.main;
+      const bool offloaded =
+          where.is_disk() || (where.is_cpu() && (!plan.main.is_cpu() || request_.offload_cpu));
+      if (offloaded && !cost.fixed) plan.streamed.push_back(cost);
+      const bool padded = where.is_accelerator() || plan.main.is_cpu();
+      plan.bytes[where] += padded ? cost.bytes : tree_[cost.node].bytes();
+      for (const int i : tree_.group(cost.node)) placement[i] = where;
+    }
+    plan.placement = std::move(placement);
+    plan.bytes.try_emplace(plan.main);
+    plan.bytes.try_emplace(Placement::cpu());
+    for (auto& [device, bytes] : plan.bytes) {
+      if (!device.is_disk()) bytes += overhead(device, uses_accelerator);
+    }
+    if (plan.streamed.empty()) return plan;
+
+    const std::int64_t room = budget(plan.main) - plan.bytes[plan.main];
+    const WindowRange range = window_range(plan.streamed, room, plan.main.is_accelerator());
+    plan.window = std::max({std::min(range.ample, room), range.least, request_.min_window});
+    plan.bytes[plan.main] += plan.window;
+    return plan;
+  }
+
+  /// The "auto" strategy. See Note [Resident set].
+  [[nodiscard]] Residency spread() const {
+    std::vector<Placement> gpus;
+    for (const auto& [device, bytes] : budgets_) {
+      if (device.is_accelerator() && bytes > 0) gpus.push_back(device);
+    }
+    const Placement main = gpus.empty() ? Placement::cpu() : gpus[0];
+    const auto room = [&](Placement device) {
+      return budgets_.contains(device) ? budget(device) - overhead(device, !gpus.empty()) : 0;
+    };
+    std::vector<Placement> placement(tree_.size(), Placement::disk());
+    const auto put = [&](const Costs& taken, Placement device) {
+      for (const auto& cost : taken) placement[cost.node] = device;
+    };
+
+    Costs left = costs(main);
+    for (; gpus.size() > 1; gpus.pop_back()) {
+      double all_room = 1;
+      for (const Placement gpu : gpus) all_room += static_cast<double>(room(gpu));
+      const double share = static_cast<double>(room(gpus.back())) / all_room;
+      put(take_last(left, share, room(gpus.back())), gpus.back());
+    }
+    put(take_resident(left, room(main), request_.min_window, main.is_accelerator()), main);
+    if (main.is_accelerator()) put(take_evenly(left, room(Placement::cpu())), Placement::cpu());
+    return settle(std::move(placement), main);
+  }
+
+  /// Takes whole modules from the end, until they are `share` of the bytes or fill `room`.
+  [[nodiscard]] Costs take_last(Costs& costs, double share, std::int64_t room) const {
+    auto wanted = static_cast<std::int64_t>(share * static_cast<double>(total_bytes(costs)));
+    std::map<int, std::int64_t, std::greater<>> module_bytes;
+    for (const auto& cost : costs) module_bytes[tree_[cost.node].parent] += cost.bytes;
+    std::set<int> modules;
+    for (const auto& [module, bytes] : module_bytes) {
+      if (wanted <= 0 || bytes > room) continue;
+      modules.insert(module);
+      wanted -= bytes;
+      room -= bytes;
+    }
+    Costs taken;
+    move_where(costs, taken,
+               [&](const auto& cost) { return modules.contains(tree_[cost.node].parent); });
+    return taken;
+  }
+
+  /// accelerate does not count buffers of offloaded modules, padding or staging. Where its map
+  /// would break a budget through them, or leave an op no room to run whole, it is made again for a
+  /// smaller one.
+  [[nodiscard]] Residency as_accelerate() const {
+    using Strategy = DeviceMapOption::Strategy;
+    const Strategy strategy = request_.device_map.strategy();
+    InferOptions options{.max_memory = budgets_,
+                         .no_split_module_classes = request_.no_split_module_classes};
+    if (strategy != Strategy::kSequential) {
+      options.max_memory =
+          balance(tree_, {.max_memory = budgets_,
+                          .no_split_module_classes = options.no_split_module_classes,
+                          .low_zero = strategy == Strategy::kBalancedLow0});
+    }
+    for (std::int64_t step = 1;; step *= 2) {
+      Residency plan = settle(resolve(tree_, SequentialPlanner(tree_, options).plan()), {});
+      const bool on_gpu = plan.main.is_accelerator();
+      const std::int64_t lacking =
+          window_range(plan.streamed, budget(plan.main), on_gpu).whole - plan.window;
+      const auto device = lacking > 0 ? plan.main : over_budget(plan);
+      const ByteSize* allowed = device ? options.max_memory.find(*device) : nullptr;
+      if (allowed == nullptr || device->is_disk() || *allowed == 0) return plan;
+      const std::int64_t cut = std::max({step, lacking, plan.bytes[*device] - budget(*device)});
+      options.max_memory.set(*device, std::max<std::int64_t>(*allowed - cut, 0));
+    }
+  }
+
+  const ModuleTree& tree_;
+  PlanRequest request_;
+  MaxMemory budgets_;
+  std::int64_t staging_ = staging_each();
+};
+
+[[nodiscard]] inline DeviceMap device_map_of(const ModuleTree& tree,
+                                             const std::vector<Placement>& placement) {
+  DeviceMap map;
+  for (int i = 0; i < tree.size(); ++i) {
+    if (!tree[i].is_module()) map.set(tree[i].name, placement[i]);
+  }
+  return clean_device_map(map);
+}
+
+}  // namespace bigtorch::detail

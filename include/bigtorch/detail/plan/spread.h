@@ -1,0 +1,161 @@
+#pragma once
+
+// Note [Resident set]
+// A model is read in a cycle, the worst case for any cache that evicts the oldest entry: with half
+// the model in RAM, all of it is read on every pass. So a fixed set stays resident, and the rest is
+// spread evenly along the order of use, so that reads overlap the resident layers' compute.
+
+#include <algorithm>
+#include <optional>
+#include <set>
+#include <vector>
+
+#include "bigtorch/detail/plan/cost.h"
+
+namespace bigtorch::detail {
+
+using Costs = std::vector<WeightCost>;
+
+template <class Test>
+[[nodiscard]] std::int64_t bytes_where(const Costs& costs, const Test& test) {
+  std::int64_t bytes = 0;
+  for (const auto& cost : costs) bytes += test(cost) ? cost.bytes : 0;
+  return bytes;
+}
+
+[[nodiscard]] inline std::int64_t total_bytes(const Costs& costs) {
+  return bytes_where(costs, [](const WeightCost&) { return true; });
+}
+
+/// Moves the weights that pass `test` from one list to the other.
+template <class Test>
+void move_where(Costs& from, Costs& to, const Test& test) {
+  Costs rest;
+  for (const auto& cost : from) (test(cost) ? to : rest).push_back(cost);
+  from = std::move(rest);
+}
+
+/// Takes up to `room` bytes of weights out of `costs`: the most used first, small before large, and
+/// evenly spaced within each such class.
+[[nodiscard]] inline Costs take_evenly(Costs& costs, std::int64_t room) {
+  Costs taken;
+  const auto take_if_fits = [&](const WeightCost& cost) {
+    if (cost.bytes > room) return false;
+    room -= cost.bytes;
+    return true;
+  };
+  for (const Use use : {Use::kEveryPass, Use::kExpert, Use::kLookup}) {
+    for (const bool small : {true, false}) {
+      const auto in_class = [&](const WeightCost& cost) {
+        return cost.use == use && (cost.bytes <= kSmallBytes) == small;
+      };
+      const double share = static_cast<double>(room) / static_cast<double>(std::max<std::int64_t>(
+                                                           bytes_where(costs, in_class), 1));
+      double credit = 0;
+      move_where(costs, taken, [&](const WeightCost& cost) {
+        if (!in_class(cost)) return false;
+        const auto bytes = static_cast<double>(cost.bytes);
+        credit += bytes * share;
+        if (credit < bytes / 2 || !take_if_fits(cost)) return false;
+        credit -= bytes;
+        return true;
+      });
+      move_where(costs, taken, [&](const WeightCost& c) { return in_class(c) && take_if_fits(c); });
+    }
+  }
+  return taken;
+}
+
+/// The need below which half of the bytes read in each pass lie.
+[[nodiscard]] inline std::int64_t typical_need(Costs costs) {
+  std::erase_if(costs, [](const WeightCost& cost) { return cost.use == Use::kLookup; });
+  std::sort(costs.begin(), costs.end(),
+            [](const WeightCost& a, const WeightCost& b) { return a.need < b.need; });
+  std::int64_t left = total_bytes(costs) / 2;
+  for (const auto& cost : costs) {
+    if ((left -= cost.bytes) <= 0) return cost.need;
+  }
+  return 0;
+}
+
+struct WindowRange {
+  /// Below this some op cannot run.
+  std::int64_t least = 0;
+  /// Each op that fits in `room` at all runs whole.
+  std::int64_t whole = 0;
+  /// Two more weights can be on their way meanwhile.
+  std::int64_t ample = 0;
+};
+
+[[nodiscard]] inline WindowRange window_range(const Costs& streamed, std::int64_t room,
+                                              bool on_accelerator) {
+  // A table that is cheap to hold gets room, in case an op takes all of it.
+  const std::int64_t cheap = std::clamp(room / 8, std::min(room, 16 * kMiB), 128 * kMiB);
+  WindowRange range;
+  for (const auto& cost : streamed) {
+    range.least = std::max(range.least, cost.least);
+    if (cost.need <= room) range.whole = std::max(range.whole, cost.need);
+    const std::int64_t table = window_footprint(cost.bytes, on_accelerator);
+    if (cost.by_row && table <= cheap) range.ample = std::max(range.ample, table);
+  }
+  range.whole = std::max(range.whole, range.least);
+  const std::int64_t deep = std::max(range.whole + 2 * typical_need(streamed), 4 * kMiB);
+  range.ample = std::max({range.ample, range.whole, std::min(deep, total_bytes(streamed) / 2)});
+  return range;
+}
+
+/// Takes out the outliers, such as an output head, that are cheaper to keep than to make room for
+/// in the window.
+[[nodiscard]] inline Costs take_outliers(Costs& costs, std::int64_t room, std::int64_t min_window) {
+  std::int64_t floor = min_window;
+  Costs dense;
+  for (const auto& cost : costs) {
+    const bool may_keep = !cost.by_row && cost.need <= room;
+    if (may_keep) dense.push_back(cost);
+    if (!may_keep) floor = std::max(floor, cost.need <= room ? cost.need : cost.least);
+  }
+  std::sort(dense.begin(), dense.end(),
+            [](const WeightCost& a, const WeightCost& b) { return a.need < b.need; });
+  // Keeping all of them is best. Otherwise the cut is the lowest that fits, from the typical up.
+  const std::int64_t typical = typical_need(costs);
+  std::int64_t kept = total_bytes(dense);
+  std::int64_t cut = 0;
+  for (const auto& cost : dense) {
+    const bool settled = cut == 0 || (cut >= typical && cost.need > cut);
+    if (settled && kept + std::max(cut, floor) <= room) break;
+    kept -= cost.bytes;
+    cut = cost.need;
+  }
+  Costs outliers;
+  move_where(costs, outliers, [&](const WeightCost& cost) {
+    return !cost.by_row && cost.need > cut && cost.need <= room;
+  });
+  return outliers;
+}
+
+/// Takes out of `costs` what stays on a device with `room` bytes, leaving space for a window.
+[[nodiscard]] inline Costs take_resident(Costs& costs, std::int64_t room, std::int64_t min_window,
+                                         bool on_accelerator) {
+  if (total_bytes(costs) <= room) return std::exchange(costs, {});
+  Costs resident;
+  move_where(costs, resident, [](const WeightCost& cost) { return cost.fixed; });
+  room -= total_bytes(resident);
+  const Costs outliers = take_outliers(costs, room, min_window);
+  room -= total_bytes(outliers);
+
+  const WindowRange range = window_range(costs, room, on_accelerator);
+  const std::int64_t whole = std::max(range.whole, min_window);
+  const std::int64_t small = bytes_where(costs, [](const WeightCost& cost) {
+    return cost.use == Use::kEveryPass && cost.bytes <= kSmallBytes;
+  });
+  // Where the budget is tight, small weights and prefetching share what is spare.
+  const std::int64_t spare = std::max<std::int64_t>(room - whole, 0);
+  const std::int64_t window =
+      std::clamp(range.ample, whole, whole + spare - std::min(small, spare / 2));
+  const Costs spread = take_evenly(costs, room - window);
+  resident.insert(resident.end(), outliers.begin(), outliers.end());
+  resident.insert(resident.end(), spread.begin(), spread.end());
+  return resident;
+}
+
+}  // namespace bigtorch::detail

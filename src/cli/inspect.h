@@ -1,0 +1,107 @@
+#pragma once
+
+#include <bigtorch/checkpoint/checkpoint.h>
+#include <bigtorch/module/sizes.h>
+#include <bigtorch/preview.h>
+
+#include <iomanip>
+#include <nlohmann/json.hpp>
+
+#include "cli/terminal.h"
+
+namespace cli {
+
+/// Bytes that are not UTF-8, which a pickle's names may hold, become U+FFFD.
+inline void print_json(const nlohmann::json& json) {
+  std::cout << json.dump(-1, ' ', /*ensure_ascii=*/true, nlohmann::json::error_handler_t::replace)
+            << '\n';
+}
+
+inline std::map<std::string, std::int64_t> bytes_by_dtype(const bigtorch::Checkpoint& checkpoint) {
+  std::map<std::string, std::int64_t> bytes;
+  for (const auto& [name, tensor] : checkpoint.tensors())
+    bytes[bigtorch::dtype_name(tensor.scalar_type())] += tensor.nbytes();
+  return bytes;
+}
+
+class SizeTree {
+ public:
+  explicit SizeTree(const bigtorch::Checkpoint& checkpoint)
+      : tree_(bigtorch::tree_of_names(checkpoint.tensors())),
+        sizes_(bigtorch::detail::node_sizes(tree_)) {}
+
+  [[nodiscard]] std::int64_t total() const { return sizes_[0]; }
+
+  /// A run of like siblings, such as a model's layers, shows its first only.
+  void print(int parent = 0, int indent = 0) const {
+    const auto members = tree_.members(parent);
+    for (std::size_t i = 0; i < members.size();) {
+      const auto& node = tree_[members[i]];
+      std::cout << std::setw(10) << terminal::human_bytes(sizes_[members[i]])
+                << std::string(indent + 2, ' ') << own_name(members[i]);
+      if (!node.is_module())
+        std::cout << "  " << bigtorch::dtype_name(node.dtype) << at::IntArrayRef(node.sizes);
+      std::cout << '\n';
+      print(members[i], indent + 2);
+      const std::size_t first = i++;
+      while (i < members.size() && alike(members[first], members[i])) ++i;
+      if (i == first + 1) continue;
+      std::cout << std::string(indent + 12, ' ') << "... and " << i - first - 1
+                << " more like it, to " << own_name(members[i - 1]) << '\n';
+    }
+  }
+
+ private:
+  [[nodiscard]] std::string own_name(int node) const {
+    return bigtorch::printable(bigtorch::detail::last_component(tree_[node].name));
+  }
+
+  [[nodiscard]] bool alike(int a, int b) const {
+    const auto numbered = [&](int node) {
+      return own_name(node).find_first_not_of("0123456789") == std::string::npos;
+    };
+    return numbered(a) && numbered(b) && sizes_[a] == sizes_[b] &&
+           tree_[a].end - a == tree_[b].end - b;
+  }
+
+  bigtorch::ModuleTree tree_;
+  std::vector<std::int64_t> sizes_;
+};
+
+inline void inspect_as_json(const bigtorch::Checkpoint& checkpoint) {
+  nlohmann::json result{{"path", checkpoint.path()},
+                        {"dtypes", bytes_by_dtype(checkpoint)},
+                        {"metadata", checkpoint.metadata()},
+                        {"tensors", nlohmann::json::object()}};
+  std::int64_t total = 0;
+  for (const auto& [name, tensor] : checkpoint.tensors()) {
+    result["tensors"][name] = {{"dtype", bigtorch::dtype_name(tensor.scalar_type())},
+                               {"shape", tensor.sizes().vec()},
+                               {"bytes", tensor.nbytes()}};
+    total += tensor.nbytes();
+  }
+  result["total_bytes"] = total;
+  for (const auto& shard : checkpoint.shards())
+    result["shards"].push_back(
+        {{"path", shard.path}, {"format", shard.format}, {"bytes", shard.bytes}});
+  print_json(result);
+}
+
+inline void inspect(const bigtorch::Checkpoint& checkpoint) {
+  const SizeTree tree(checkpoint);
+  std::cout << bigtorch::printable(checkpoint.path().string()) << ": "
+            << checkpoint.tensors().size() << " tensors, " << terminal::human_bytes(tree.total())
+            << "\n\n";
+  tree.print();
+  std::cout << "\ndtypes\n";
+  for (const auto& [dtype, bytes] : bytes_by_dtype(checkpoint))
+    std::cout << std::setw(10) << terminal::human_bytes(bytes) << "  " << dtype << '\n';
+  std::cout << "\nshards\n";
+  for (const auto& shard : checkpoint.shards()) {
+    std::cout << std::setw(10) << terminal::human_bytes(shard.bytes) << "  "
+              << bigtorch::printable(shard.path.filename().string()) << " (" << shard.format
+              << ")\n";
+  }
+}
+
+}  // namespace cli

@@ -1,0 +1,72 @@
+#include "bigtorch/detail/core/accelerator.h"
+
+#include <ATen/Context.h>
+#include <ATen/DeviceAccelerator.h>
+#include <c10/core/impl/VirtualGuardImpl.h>
+
+#ifdef BIGTORCH_WITH_CUDA
+#include <cuda_runtime_api.h>
+#endif
+
+#include "bigtorch/error.h"
+
+namespace bigtorch::detail {
+
+int accelerator_count() { return at::getAccelerator() ? at::accelerator::deviceCount() : 0; }
+
+c10::Device accelerator_device(int index, std::optional<c10::DeviceType> type) {
+  const int count = accelerator_count();
+  if (index >= count || (type && type != at::getAccelerator())) {
+    fail("there is no ", type ? c10::DeviceTypeName(*type, true) : "accelerator", " device ", index,
+         ": this LibTorch sees ", count, " accelerators");
+  }
+  const c10::DeviceType kind = at::getAccelerator(true).value();
+  at::globalContext().lazyInitDevice(kind);
+  return {kind, static_cast<c10::DeviceIndex>(index)};
+}
+
+c10::Device with_index(c10::Device device) {
+  if (device.has_index() || device.is_cpu() || device.is_meta()) return device;
+  const bool present = accelerator_count() > 0 && device.type() == at::getAccelerator();
+  return {device.type(), present ? at::accelerator::getDeviceIndex() : c10::DeviceIndex{0}};
+}
+
+std::int64_t free_device_bytes(c10::Device device) {
+  const auto stats = at::accelerator::getDeviceStats(device.index());
+  const auto all = static_cast<std::size_t>(c10::CachingAllocator::StatType::AGGREGATE);
+  const std::int64_t cached =
+      stats.reserved_bytes[all].current - stats.allocated_bytes[all].current;
+  return static_cast<std::int64_t>(at::accelerator::getMemoryInfo(device.index()).first) + cached;
+}
+
+void set_current_device(c10::Device device) {
+  c10::impl::VirtualGuardImpl(device.type()).setDevice(device);
+}
+
+c10::Stream current_stream(c10::Device device) {
+  return c10::impl::VirtualGuardImpl(device.type()).getStream(device);
+}
+
+c10::Stream side_stream(c10::Device device) {
+  return c10::impl::VirtualGuardImpl(device.type()).getNewStream(device);
+}
+
+Pinner& pinner() {
+#ifdef BIGTORCH_WITH_CUDA
+  // A failure also sets the thread's last error, which torch would blame on its next launch.
+  static Pinner pinner{[](void* data, std::size_t bytes) {
+                         if (cudaHostRegister(data, bytes, cudaHostRegisterPortable) == cudaSuccess)
+                           return true;
+                         (void)cudaGetLastError();
+                         return false;
+                       },
+                       [](void* data) {
+                         if (cudaHostUnregister(data) != cudaSuccess) (void)cudaGetLastError();
+                       }};
+#else
+  static Pinner pinner{[](void*, std::size_t) { return false; }, [](void*) {}};
+#endif
+  return pinner;
+}
+
+}  // namespace bigtorch::detail

@@ -1,0 +1,71 @@
+// Reads a model of either kind into a ModuleTree.
+
+#include <torch/csrc/jit/api/module.h>
+#include <torch/nn/module.h>
+
+#include "bigtorch/detail/core/torch_internals.h"
+#include "bigtorch/module/tree.h"
+#include "core/stock_modules.h"
+
+namespace bigtorch {
+namespace {
+
+std::size_t count_nodes(torch::nn::Module& module, int depth) {
+  ModuleTree::check_depth(depth);
+  const detail::Registry registry = detail::registry_of(module);
+  std::size_t count = 1 + registry.parameters.size() + registry.buffers.size();
+  for (const auto& item : registry.children) count += count_nodes(*item.value(), depth + 1);
+  return count;
+}
+
+/// The walk is bound by waits for memory, which overlap if siblings are asked for together.
+void prefetch_parameters(torch::nn::Module& module) {
+  constexpr std::size_t kCacheLine = 64;
+  for (const auto& item : detail::registry_of(module).parameters) {
+    const auto* bytes = reinterpret_cast<const char*>(item.value().unsafeGetTensorImpl());
+    for (std::size_t at = 0; at < sizeof(c10::TensorImpl); at += kCacheLine)
+      __builtin_prefetch(bytes + at);
+  }
+}
+
+void add_tensor(ModuleTree& tree, int parent, ModuleTree::Kind kind, const std::string& name,
+                const at::Tensor& tensor) {
+  if (tensor.defined()) tree.add({.name = name, .kind = kind, .parent = parent, .tensor = tensor});
+}
+
+void add_module(ModuleTree& tree, int parent, const std::string& name, torch::nn::Module& module) {
+  detail::adopt_members(module);
+  const int self =
+      tree.add({.name = name, .parent = parent, .class_name = module.name(), .module = &module});
+  const detail::Registry registry = detail::registry_of(module);
+  for (const auto& item : registry.parameters)
+    add_tensor(tree, self, ModuleTree::Kind::kParameter, item.key(), item.value());
+  for (const auto& item : registry.children) prefetch_parameters(*item.value());
+  for (const auto& item : registry.children) add_module(tree, self, item.key(), *item.value());
+  for (const auto& item : registry.buffers)
+    add_tensor(tree, self, ModuleTree::Kind::kBuffer, item.key(), item.value());
+}
+
+void add_module(ModuleTree& tree, int parent, const std::string& name,
+                const torch::jit::Module& module) {
+  const int self = tree.add({.name = name, .parent = parent, .class_name = module.type()->str()});
+  for (const auto& item : module.named_parameters(false))
+    add_tensor(tree, self, ModuleTree::Kind::kParameter, item.name, item.value);
+  for (const auto& item : module.named_children()) add_module(tree, self, item.name, item.value);
+  for (const auto& item : module.named_buffers(false))
+    add_tensor(tree, self, ModuleTree::Kind::kBuffer, item.name, item.value);
+}
+
+}  // namespace
+
+ModuleTree::ModuleTree(ModuleRef model) {
+  if (model.eager() != nullptr) {
+    nodes_.reserve(count_nodes(*model.eager(), 0));
+    add_module(*this, -1, "", *model.eager());
+  } else {
+    add_module(*this, -1, "", *model.script());
+  }
+  link_ties();
+}
+
+}  // namespace bigtorch

@@ -1,0 +1,159 @@
+#include "bigtorch/detail/core/torch_internals.h"
+
+#include <c10/core/InferenceMode.h>
+#include <torch/library.h>
+#include <torch/nn/module.h>
+
+#include "bigtorch/detail/core/geometry.h"
+
+namespace bigtorch::detail {
+namespace {
+
+// Free in C++ and under Python, above autograd, and no composite op is decomposed before it.
+constexpr c10::DispatchKey kKey = c10::DispatchKey::DeferredInit;
+
+// An explicit instantiation may name a private member, which is the one portable way to reach it.
+template <class Tag, auto kMember>
+struct Expose {
+  friend constexpr auto member(Tag /*unused*/) { return kMember; }
+};
+
+#pragma GCC diagnostic push
+#pragma GCC diagnostic ignored "-Wpragmas"
+#pragma GCC diagnostic ignored "-Wunknown-warning-option"
+#pragma GCC diagnostic ignored "-Wnon-template-friend"
+template <int kId>
+struct Field {
+  friend constexpr auto member(Field);
+};
+#pragma GCC diagnostic pop
+
+using KeySetField = Field<0>;
+using RefusesField = Field<1>;
+using ParametersField = Field<2>;
+using BuffersField = Field<3>;
+using ChildrenField = Field<4>;
+
+template struct Expose<KeySetField, &c10::TensorImpl::key_set_>;
+template struct Expose<RefusesField, &c10::StorageImpl::throw_on_immutable_data_ptr_>;
+template struct Expose<ParametersField, &torch::nn::Module::parameters_>;
+template struct Expose<BuffersField, &torch::nn::Module::buffers_>;
+template struct Expose<ChildrenField, &torch::nn::Module::children_>;
+
+void release_backing(void* context) { delete static_cast<std::shared_ptr<Backing>*>(context); }
+
+c10::DataPtr data_ptr_for(void* data, c10::Device device, std::shared_ptr<Backing> backing) {
+  if (!backing) return {data, device};
+  return {data, new std::shared_ptr<Backing>(std::move(backing)), &release_backing, device};
+}
+
+// On first use, since a linker may drop a static initialiser. Never undone, since tensors may
+// outlive any static.
+void register_fallback() {
+  // Volatile, or the compiler drops the pointer and a leak checker reports it.
+  [[maybe_unused]] static const torch::Library* const volatile library = [] {
+    auto* result = new torch::Library(torch::Library::IMPL, "_", kKey, __FILE__, __LINE__);
+    result->fallback(torch::CppFunction::makeFromBoxedFunction<&intercept>());
+    return result;
+  }();
+}
+
+}  // namespace
+
+const std::shared_ptr<Backing>* backing_of(const at::Tensor& tensor) {
+  if (!tensor.defined() || !tensor.has_storage()) return nullptr;
+  const c10::DataPtr& data = tensor.storage().unsafeGetStorageImpl()->_mutable_data_ptr_no_checks();
+  return data.cast_context<std::shared_ptr<Backing>>(&release_backing);
+}
+
+c10::Storage make_storage(void* data, std::int64_t bytes, c10::Device device,
+                          std::shared_ptr<Backing> backing) {
+  return {c10::Storage::use_byte_size_t(), static_cast<std::size_t>(bytes),
+          data_ptr_for(data, device, std::move(backing))};
+}
+
+void hollow_out(const c10::Storage& storage, std::shared_ptr<Backing> backing,
+                std::string refusal) {
+  c10::StorageImpl& impl = *storage.unsafeGetStorageImpl();
+  impl.set_data_ptr_noswap(data_ptr_for(nullptr, impl.device(), std::move(backing)));
+  impl.release_data_and_set_meta_custom_data_ptr_error_msg_(std::move(refusal));
+}
+
+void move_data(const c10::Storage& from, const c10::Storage& to) {
+  c10::StorageImpl& source = *from.unsafeGetStorageImpl();
+  c10::StorageImpl& target = *to.unsafeGetStorageImpl();
+  target.*member(RefusesField{}) = false;
+  target.set_allocator(source.allocator());
+  target.set_resizable(source.resizable());
+  target.set_data_ptr_noswap(source.set_data_ptr(c10::DataPtr(nullptr, source.device())));
+}
+
+at::Tensor view_of(const c10::Storage& storage, at::ScalarType dtype, at::IntArrayRef sizes,
+                   at::IntArrayRef strides, std::int64_t offset) {
+  const c10::DispatchKeySet keys(c10::computeDispatchKey(dtype, at::kStrided, storage.device()));
+  auto tensor = at::detail::make_tensor<c10::TensorImpl>(c10::Storage(storage), keys,
+                                                         c10::scalarTypeToTypeMeta(dtype));
+  const Shape dense = strides.empty() ? dense_strides(sizes) : Shape();
+  tensor.unsafeGetTensorImpl()->set_sizes_and_strides(sizes, strides.empty() ? dense : strides,
+                                                      offset);
+  return tensor;
+}
+
+at::Tensor view_like(const at::Tensor& like, const c10::Storage& storage, std::int64_t skipped) {
+  at::Tensor view = view_of(storage, like.scalar_type(), like.sizes(), like.strides(),
+                            like.storage_offset() - skipped / like.element_size());
+  view._set_conj(like.is_conj());
+  view._set_neg(like.is_neg());
+  return view;
+}
+
+void swap_in(const at::Tensor& target, const at::Tensor& value) {
+  // Being an inference tensor goes with having no version counter, so the target stays what it is.
+  const c10::InferenceMode as_target(target.is_inference());
+  const at::Tensor source = view_like(value, value.storage());
+  if (is_marked(value)) mark(source);
+  const bool requires_grad =
+      target.requires_grad() && (value.is_floating_point() || value.is_complex());
+  c10::TensorImpl& impl = *target.unsafeGetTensorImpl();
+  // Drops the gradient, its accumulator, and a view's base.
+  impl.set_autograd_meta(nullptr);
+  impl.shallow_copy_from(source.getIntrusivePtr());
+  if (!target.is_inference()) impl.bump_version();
+  if (requires_grad) impl.set_requires_grad(true);
+}
+
+bool is_wrapped_number(const at::Tensor& tensor) {
+  return tensor.unsafeGetTensorImpl()->is_wrapped_number();
+}
+
+WeakTensor weak_tensor(const at::Tensor& tensor) { return WeakTensor(tensor.getIntrusivePtr()); }
+
+at::Tensor lock(const WeakTensor& tensor) { return at::Tensor(tensor.lock()); }
+
+void mark(const at::Tensor& tensor) {
+  register_fallback();
+  c10::DispatchKeySet& keys = *tensor.unsafeGetTensorImpl().*member(KeySetField{});
+  keys = keys.add(kKey);
+}
+
+bool is_marked(const at::Tensor& tensor) { return tensor.key_set().has(kKey); }
+
+bool intercept_thread(bool enabled) {
+  register_fallback();
+  const bool before = c10::impl::tls_is_dispatch_key_included(kKey);
+  c10::impl::tls_set_dispatch_key_included(kKey, enabled);
+  return before;
+}
+
+void pass_down(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack& stack) {
+  op.redispatchBoxed(keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, kKey), &stack);
+}
+
+Unintercepted::Unintercepted() : guard_(kKey) {}
+
+Registry registry_of(torch::nn::Module& module) {
+  return {module.*member(ParametersField{}), module.*member(BuffersField{}),
+          module.*member(ChildrenField{})};
+}
+
+}  // namespace bigtorch::detail

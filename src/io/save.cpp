@@ -1,0 +1,59 @@
+// The entry points that write, compiled once so that callers need not.
+
+#include "bigtorch/detail/io/write.h"
+#include "bigtorch/flat/flatten.h"
+#include "bigtorch/load.h"
+
+namespace bigtorch {
+namespace {
+
+constexpr const char* kFlatBufferKey = "buffer";
+constexpr const char* kFlatMetadataKey = "bigtorch.flat";
+
+}  // namespace
+
+void save_model(ModuleRef model, const std::filesystem::path& folder, const SaveOptions& options) {
+  const ModuleTree tree(model);
+  std::vector<detail::Outgoing> tensors;
+  for (const int owner : tree.owners())
+    tensors.push_back(detail::outgoing(tree[owner].name, tree[owner].tensor));
+  detail::save_sharded(std::move(tensors), folder, options);
+}
+
+void save_tensors(const LazyTensors& tensors, const std::filesystem::path& folder,
+                  const SaveOptions& options) {
+  std::vector<detail::Outgoing> outgoing;
+  for (const auto& [name, tensor] : tensors)
+    outgoing.push_back({name, detail::Contents::of(tensor)});
+  detail::save_sharded(std::move(outgoing), folder, options);
+}
+
+void offload_state_dict(const std::filesystem::path& save_dir, const StateDict& state_dict) {
+  std::vector<detail::Outgoing> tensors;
+  for (const auto& [name, tensor] : state_dict) tensors.push_back(detail::outgoing(name, tensor));
+  detail::save_offload_folder(tensors, save_dir);
+}
+
+void save_flat_model(const FlatModel& flat, const std::filesystem::path& file) {
+  (void)detail::flat_views(flat.buffer, flat.metadata);
+  const detail::FolderUpdate update(file.parent_path());
+  detail::TensorWriter writer;
+  detail::write_safetensors(update.create(file.filename()),
+                            {detail::outgoing(kFlatBufferKey, flat.buffer)},
+                            {{"format", "pt"}, {kFlatMetadataKey, to_json(flat.metadata)}}, writer);
+  update.publish(file.filename());
+  update.barrier();
+}
+
+FlatModel load_flat_model(const std::filesystem::path& file) {
+  const Checkpoint checkpoint(file);
+  const auto json = checkpoint.metadata().find(kFlatMetadataKey);
+  if (json == checkpoint.metadata().end())
+    detail::fail<CheckpointError>(file.string(), " is not a flat model");
+  FlatModel flat{.metadata = flat_metadata_from_json(json->second)};
+  flat.buffer = checkpoint.at(kFlatBufferKey).read();
+  (void)detail::flat_views(flat.buffer, flat.metadata);
+  return flat;
+}
+
+}  // namespace bigtorch

@@ -1,0 +1,43 @@
+// The entry points of load.h, compiled once so that callers need not.
+
+#include "bigtorch/load.h"
+
+#include "bigtorch/detail/load/loader.h"
+
+namespace bigtorch {
+
+at::Tensor LazyTensor::read(std::optional<at::ScalarType> dtype) const {
+  const std::string name =
+      pieces_.empty() || !pieces_[0].file ? "a tensor" : "a tensor of " + pieces_[0].file->name();
+  const std::vector<detail::ReadRequest> orders{{&name, this, dtype.value_or(dtype_), c10::kCPU}};
+  return detail::Filler(orders, detail::kChunkBytes).fill({})[0];
+}
+
+LoadReport load_checkpoint_and_dispatch(ModuleRef model, const std::filesystem::path& checkpoint,
+                                        const LoadOptions& options) {
+  return detail::Loader(model, checkpoint, options).load_and_dispatch();
+}
+
+LoadReport load_checkpoint_in_model(ModuleRef model, const std::filesystem::path& checkpoint,
+                                    const LoadOptions& options) {
+  return detail::Loader(model, checkpoint, options).load_in_place();
+}
+
+StateDict load_state_dict(const std::filesystem::path& checkpoint,
+                          const StateDictOptions& options) {
+  const Checkpoint source(checkpoint, {options.key});
+  std::vector<detail::ReadRequest> orders;
+  for (const auto& [name, tensor] : source.tensors()) {
+    const Placement* placement = detail::find_placement(options.device_map, name);
+    const bool casts = options.dtype && c10::isFloatingType(tensor.scalar_type());
+    orders.push_back(
+        {&name, &tensor, casts ? *options.dtype : tensor.scalar_type(),
+         placement != nullptr && placement->is_accelerator() ? placement->device() : c10::kCPU});
+  }
+  const auto tensors = detail::Filler(orders, detail::kChunkBytes).fill(options.progress);
+  StateDict result;
+  for (std::size_t i = 0; i < orders.size(); ++i) result.set(*orders[i].name, tensors[i]);
+  return result;
+}
+
+}  // namespace bigtorch
