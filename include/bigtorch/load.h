@@ -5,6 +5,7 @@
 #include <string>
 
 #include "bigtorch/checkpoint/checkpoint.h"
+#include "bigtorch/checkpoint/location.h"
 #include "bigtorch/detail/core/api.h"
 #include "bigtorch/module/tensors.h"
 #include "bigtorch/offload/load_options.h"
@@ -18,14 +19,14 @@ namespace bigtorch {
 /// Throws CheckpointError or BudgetError, and leaves the model as it was. The one exception: where
 /// its old and new weights do not fit together, a read error or a cancel leaves it empty.
 BIGTORCH_API LoadReport load_checkpoint_and_dispatch(ModuleRef model,
-                                                     const std::filesystem::path& checkpoint,
+                                                     const CheckpointLocation& checkpoint,
                                                      const LoadOptions& options = {});
 
 /// Loads without dispatching: parameters stay trainable, and disk entries become meta tensors that
 /// remember their source for dispatch_model. `device_map` must be a map, if given; by default each
 /// tensor stays on its device and empty ones go to the CPU. The options that plan are not used.
 BIGTORCH_API LoadReport load_checkpoint_in_model(ModuleRef model,
-                                                 const std::filesystem::path& checkpoint,
+                                                 const CheckpointLocation& checkpoint,
                                                  const LoadOptions& options = {});
 
 struct StateDictOptions {
@@ -38,7 +39,7 @@ struct StateDictOptions {
 };
 
 /// Reads every tensor of a checkpoint into memory.
-[[nodiscard]] BIGTORCH_API StateDict load_state_dict(const std::filesystem::path& checkpoint,
+[[nodiscard]] BIGTORCH_API StateDict load_state_dict(const CheckpointLocation& checkpoint,
                                                      const StateDictOptions& options = {});
 
 }  // namespace bigtorch

@@ -13,19 +13,18 @@ at::Tensor LazyTensor::read(std::optional<at::ScalarType> dtype) const {
   return detail::Filler(orders, detail::kChunkBytes).fill({})[0];
 }
 
-LoadReport load_checkpoint_and_dispatch(ModuleRef model, const std::filesystem::path& checkpoint,
+LoadReport load_checkpoint_and_dispatch(ModuleRef model, const CheckpointLocation& checkpoint,
                                         const LoadOptions& options) {
   return detail::Loader(model, checkpoint, options).load_and_dispatch();
 }
 
-LoadReport load_checkpoint_in_model(ModuleRef model, const std::filesystem::path& checkpoint,
+LoadReport load_checkpoint_in_model(ModuleRef model, const CheckpointLocation& checkpoint,
                                     const LoadOptions& options) {
   return detail::Loader(model, checkpoint, options).load_in_place();
 }
 
-StateDict load_state_dict(const std::filesystem::path& checkpoint,
-                          const StateDictOptions& options) {
-  const Checkpoint source(checkpoint, {options.key});
+StateDict load_state_dict(const CheckpointLocation& checkpoint, const StateDictOptions& options) {
+  const Checkpoint source(checkpoint.path(), {options.key});
   std::vector<detail::ReadRequest> orders;
   for (const auto& [name, tensor] : source.tensors()) {
     const Placement* placement = detail::find_placement(options.device_map, name);

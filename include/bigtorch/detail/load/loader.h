@@ -7,6 +7,7 @@
 #include "bigtorch/checkpoint/checkpoint.h"
 #include "bigtorch/detail/load/install.h"
 #include "bigtorch/detail/load/match.h"
+#include "bigtorch/detail/load/match_checkpoint.h"
 #include "bigtorch/detail/ops/product.h"
 #include "bigtorch/offload/load_options.h"
 
@@ -50,12 +51,11 @@ inline void describe_incoming(ModuleTree& tree, const std::vector<Incoming>& inc
 
 class Loader {
  public:
-  Loader(ModuleRef model, const std::filesystem::path& path, const LoadOptions& options)
+  Loader(ModuleRef model, const CheckpointLocation& location, const LoadOptions& options)
       : options_(options),
         tree_(model),
         incoming_(present_contents(tree_)),
-        checkpoint_(path, {options.key, options.offload_folder}),
-        match_(Matcher(tree_, offer(), options.allow_missing).match(options.strict)) {
+        match_(match_checkpoint(tree_, location, options)) {
     for (const auto& dtype : {options.dtype, options.compute_dtype}) {
       if (dtype && !c10::isFloatingType(*dtype))
         fail(dtype_name(*dtype), " is not a floating dtype");
@@ -111,17 +111,9 @@ class Loader {
   }
 
  private:
-  [[nodiscard]] CheckpointTensors offer() {
-    CheckpointTensors result{options_.rules.empty() ? checkpoint_.tensors() : renamed_,
-                             checkpoint_.path().string()};
-    if (!options_.rules.empty())
-      renamed_ = apply_all(options_.rules, checkpoint_.tensors(), result.idle_patterns);
-    return result;
-  }
-
   void choose_contents(int owner) {
     const auto& node = tree_[owner];
-    const LazyTensor* source = match_.sources[owner];
+    const LazyTensor* source = match_.sources[owner] ? &*match_.sources[owner] : nullptr;
     Incoming& incoming = incoming_[owner];
     if (source == nullptr && node.is_buffer()) return;
     if (source != nullptr) incoming = {Contents::of(*source)};
@@ -158,7 +150,7 @@ class Loader {
   [[nodiscard]] DeviceBytes replaced_bytes() const {
     DeviceBytes bytes;
     for (const int owner : tree_.owners()) {
-      if (match_.sources[owner] == nullptr) continue;
+      if (!match_.sources[owner]) continue;
       const at::Tensor held = memory_held_by(tree_[owner].tensor);
       if (held.defined()) bytes[held.device()] += static_cast<std::int64_t>(held.nbytes());
     }
@@ -179,7 +171,7 @@ class Loader {
   void release_old_weights() {
     for (const int owner : tree_.owners()) {
       const auto& node = tree_[owner];
-      if (match_.sources[owner] == nullptr) continue;
+      if (!match_.sources[owner]) continue;
       swap_group(tree_, owner, empty_tensor(node.sizes, node.tensor.scalar_type(), node.name));
     }
   }
@@ -188,18 +180,16 @@ class Loader {
     LoadReport report = Installer(tree_, std::move(incoming_), std::move(plan),
                                   {dispatch, options_.offload_folder, options_.progress})
                             .install();
-    report.unused_keys = std::move(match_.unused_keys);
-    report.missing_keys = std::move(match_.missing_keys);
-    report.kept_buffers = std::move(match_.kept_buffers);
-    report.prefix_change = std::move(match_.prefix_change);
+    report.unused_keys = std::move(match_.report.unused_keys);
+    report.missing_keys = std::move(match_.report.missing_keys);
+    report.kept_buffers = std::move(match_.report.kept_buffers);
+    report.prefix_change = std::move(match_.report.prefix_change);
     return report;
   }
 
   const LoadOptions& options_;
   ModuleTree tree_;
   std::vector<Incoming> incoming_;
-  Checkpoint checkpoint_;
-  LazyTensors renamed_;
   Match match_;
 };
 

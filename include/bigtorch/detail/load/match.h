@@ -13,19 +13,11 @@
 #include "bigtorch/checkpoint/rules.h"
 #include "bigtorch/detail/core/system.h"
 #include "bigtorch/detail/load/lacking.h"
+#include "bigtorch/detail/load/match_checkpoint.h"
 #include "bigtorch/detail/load/prefix.h"
 #include "bigtorch/module/tensors.h"
 
 namespace bigtorch::detail {
-
-struct Match {
-  /// By node, for the owner of each tie group. Null where the checkpoint has nothing.
-  std::vector<const LazyTensor*> sources;
-  std::vector<std::string> unused_keys;
-  std::vector<std::string> missing_keys;
-  std::vector<std::string> kept_buffers;
-  std::string prefix_change;
-};
 
 /// Whether no dimension of a table shows any order. Only asked where the origin is unknown.
 [[nodiscard]] inline bool looks_random(const at::Tensor& tensor) {
@@ -83,10 +75,10 @@ class Matcher {
 
   [[nodiscard]] Match match(bool strict) && {
     const PrefixSearch prefix = find_prefix_change(tree_, wanted(), offer_.tensors, offer_.origin);
-    match_.prefix_change = prefix.change.describe();
+    match_.report.prefix_change = prefix.change.describe();
     for (const int owner : tree_.owners()) {
       for (const int i : tree_.group(owner)) pair(i, prefix.change.key_for(tree_[i].name));
-      if (match_.sources[owner] == nullptr) sort_absent(owner);
+      if (!match_.sources[owner]) sort_absent(owner);
     }
     if (!lacking_.empty()) fail_for_lacking(tree_, lacking_, offer_, prefix.nearest);
     if (!misfits_.empty())
@@ -94,9 +86,9 @@ class Matcher {
     for (const auto& [key, tensor] : offer_.tensors) {
       if (!used_.contains(&tensor)) note_unused(key);
     }
-    if (strict && !match_.unused_keys.empty()) {
+    if (strict && !match_.report.unused_keys.empty()) {
       fail<CheckpointError>(offer_.origin,
-                            " has tensors that the model lacks: ", join(match_.unused_keys));
+                            " has tensors that the model lacks: ", join(match_.report.unused_keys));
     }
     for (const auto& [i, source] : second_names_) {
       if (same_values(*match_.sources[tree_[i].owner], *source)) continue;
@@ -140,8 +132,8 @@ class Matcher {
       misfits_.push_back(text("'", node.name, "' is ", dtype_name(stored), " in the file and ",
                               dtype_name(node.dtype), " in the model"));
     }
-    if (match_.sources[node.owner] == nullptr) {
-      match_.sources[node.owner] = source;
+    if (!match_.sources[node.owner]) {
+      match_.sources[node.owner] = *source;
     } else {
       second_names_.emplace_back(index, source);
     }
@@ -151,9 +143,9 @@ class Matcher {
     const auto& node = tree_[owner];
     const bool is_counter = last_component(node.name) == "num_batches_tracked";
     if (node.is_buffer() && (is_counter || is_computed_table(node.tensor))) {
-      match_.kept_buffers.push_back(node.name);
+      match_.report.kept_buffers.push_back(node.name);
     } else if (may_be_missing(owner)) {
-      match_.missing_keys.push_back(node.name);
+      match_.report.missing_keys.push_back(node.name);
     } else {
       lacking_.push_back(owner);
     }
@@ -161,7 +153,7 @@ class Matcher {
 
   /// An fp8 weight means nothing without its scale.
   void note_unused(const std::string& key) {
-    match_.unused_keys.push_back(key);
+    match_.report.unused_keys.push_back(key);
     const auto scale = key.rfind("_scale");
     const LazyTensor* weight =
         scale == std::string::npos ? nullptr : offer_.tensors.find(key.substr(0, scale));
