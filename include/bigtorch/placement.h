@@ -10,6 +10,7 @@
 
 #include "bigtorch/detail/core/accelerator.h"
 #include "bigtorch/error.h"
+#include "bigtorch/ordered_map.h"
 
 namespace bigtorch {
 
@@ -91,6 +92,9 @@ class Placement {
   int index_ = 0;
   std::optional<c10::DeviceType> type_;
 };
+
+/// Module or tensor name to placement. "" is the whole model; the longest name wins.
+using DeviceMap = OrderedMap<std::string, Placement>;
 
 }  // namespace bigtorch
 

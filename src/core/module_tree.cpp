@@ -3,9 +3,9 @@
 #include <torch/csrc/jit/api/module.h>
 #include <torch/nn/module.h>
 
+#include "bigtorch/detail/core/stock_modules.h"
 #include "bigtorch/detail/core/torch_internals.h"
 #include "bigtorch/module/tree.h"
-#include "core/stock_modules.h"
 
 namespace bigtorch {
 namespace {

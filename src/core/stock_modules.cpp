@@ -1,11 +1,8 @@
 // What we know of LibTorch's own module classes.
 
-#include "core/stock_modules.h"
+#include "bigtorch/detail/core/stock_modules.h"
 
 #include <torch/nn/modules.h>
-
-#include "bigtorch/init/materialize.h"
-#include "bigtorch/module/ties.h"
 
 namespace bigtorch::detail {
 namespace {

@@ -8,41 +8,10 @@
 #include <utility>
 #include <vector>
 
-#include "bigtorch/detail/core/api.h"
+#include "bigtorch/detail/init/reset.h"
 #include "bigtorch/module/tensors.h"
 
 namespace bigtorch {
-namespace detail {
-
-using Reset = std::function<void()>;
-
-/// Empty unless the module is a `Class` that has reset_parameters.
-template <class Class>
-[[nodiscard]] Reset reset_as(torch::nn::Module& module) {
-  if constexpr (requires { typename Class::ContainedType; }) {
-    return reset_as<typename Class::ContainedType>(module);
-  } else if constexpr (requires(Class & typed) { typed.reset_parameters(); }) {
-    if (auto* typed = dynamic_cast<Class*>(&module)) return [typed] { typed->reset_parameters(); };
-  }
-  return {};
-}
-
-template <class... Classes>
-[[nodiscard]] Reset first_reset(torch::nn::Module& module) {
-  Reset reset;
-  (void)((reset = reset_as<Classes>(module)) || ...);
-  return reset;
-}
-
-/// The reset of one of LibTorch's own modules. In src/stock_modules.cpp.
-[[nodiscard]] BIGTORCH_API Reset stock_reset(torch::nn::Module& module);
-
-[[nodiscard]] inline bool any_meta(const std::vector<at::Tensor>& tensors) {
-  return std::any_of(tensors.begin(), tensors.end(),
-                     [](const at::Tensor& t) { return t.defined() && t.is_meta(); });
-}
-
-}  // namespace detail
 
 /// Gives each meta tensor memory on `device`, and has its module initialise it.
 ///

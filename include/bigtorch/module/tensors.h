@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "bigtorch/detail/core/cast.h"
+#include "bigtorch/detail/core/replace.h"
 #include "bigtorch/detail/weight/empty.h"
 #include "bigtorch/module/tree.h"
 #include "bigtorch/ordered_map.h"
@@ -13,15 +14,6 @@
 namespace bigtorch {
 
 using StateDict = OrderedMap<std::string, at::Tensor>;
-
-namespace detail {
-
-/// Gives a tensor and all that are tied to it a new value.
-inline void swap_group(const ModuleTree& tree, int index, const at::Tensor& value) {
-  for (const int member : tree.group(index)) swap_in(tree[member].tensor, value);
-}
-
-}  // namespace detail
 
 struct NamedTensorsOptions {
   bool include_buffers = true;

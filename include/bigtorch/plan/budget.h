@@ -12,36 +12,12 @@
 #include <utility>
 #include <vector>
 
+#include "bigtorch/detail/core/strings.h"
 #include "bigtorch/detail/core/system.h"
 #include "bigtorch/ordered_map.h"
 #include "bigtorch/placement.h"
 
 namespace bigtorch {
-namespace detail {
-
-[[nodiscard]] inline std::string_view trim(std::string_view text) {
-  text.remove_prefix(std::min(text.find_first_not_of(" \t\r\n"), text.size()));
-  return text.substr(0, text.find_last_not_of(" \t\r\n") + 1);
-}
-
-[[nodiscard]] inline std::string upper_case(std::string_view text) {
-  std::string result(text);
-  for (char& c : result) c = static_cast<char>(std::toupper(static_cast<unsigned char>(c)));
-  return result;
-}
-
-/// Zero for an unknown unit.
-[[nodiscard]] inline double bytes_in_unit(const std::string& unit) {
-  if (unit.empty() || unit == "B") return 1;
-  const auto power = std::string_view("KMGTP").find(unit[0]);
-  const bool binary = unit.substr(1) == "IB";
-  if (power == std::string_view::npos || (!binary && unit.substr(1) != "B")) return 0;
-  double bytes = 1;
-  for (std::size_t i = 0; i <= power; ++i) bytes *= binary ? 1024 : 1000;
-  return bytes;
-}
-
-}  // namespace detail
 
 /// Reads "300", "10GB", "1.5 gb" or "2GiB". Units are bytes in any letter case.
 [[nodiscard]] inline std::int64_t convert_file_size_to_int(std::string_view size) {
@@ -123,32 +99,4 @@ using MaxMemory = OrderedMap<Placement, ByteSize>;
   return result;
 }
 
-namespace detail {
-
-/// Leaves a tenth for activations, and at least 1 GiB or half.
-[[nodiscard]] inline std::int64_t less_headroom(std::int64_t free) {
-  return free - std::max(free / 10, std::min(1024 * kMiB, free / 2));
-}
-
-using DeviceBytes = std::map<Placement, std::int64_t>;
-
-/// `soon_free` counts as free already.
-[[nodiscard]] inline MaxMemory budgets_or_default(const MaxMemory& max_memory,
-                                                  DeviceBytes soon_free = {}) {
-  if (!max_memory.empty()) return get_max_memory(max_memory);
-  MaxMemory result;
-  for (const auto& [device, free] : get_max_memory())
-    result.set(device, less_headroom(free + soon_free[device]));
-  return result;
-}
-
-inline void check_disk_budget(const MaxMemory& budgets, std::int64_t needed) {
-  const ByteSize* budget = budgets.find(Placement::disk());
-  if (budget != nullptr && needed > *budget) {
-    fail<BudgetError>("the model needs ", grouped(needed), " bytes on disk, but the budget is ",
-                      grouped(*budget));
-  }
-}
-
-}  // namespace detail
 }  // namespace bigtorch

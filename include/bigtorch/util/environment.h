@@ -1,12 +1,14 @@
 #pragma once
 
+#include <array>
+#include <charconv>
 #include <cstdlib>
 #include <optional>
 #include <string>
 #include <vector>
 
+#include "bigtorch/detail/core/strings.h"
 #include "bigtorch/error.h"
-#include "bigtorch/plan/budget.h"
 
 namespace bigtorch {
 

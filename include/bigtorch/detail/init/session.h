@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "bigtorch/detail/core/accelerator.h"
+#include "bigtorch/detail/core/origin.h"
 #include "bigtorch/detail/init/tape.h"
 #include "bigtorch/detail/weight/empty.h"
 #include "bigtorch/init/empty_weights.h"

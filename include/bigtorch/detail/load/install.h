@@ -10,6 +10,7 @@
 
 #include "bigtorch/detail/io/fill.h"
 #include "bigtorch/detail/io/write.h"
+#include "bigtorch/detail/plan/budgets.h"
 #include "bigtorch/detail/plan/residency.h"
 #include "bigtorch/detail/weight/weight.h"
 #include "bigtorch/module/tensors.h"
@@ -74,7 +75,10 @@ class Installer {
       (away ? report.streamed_bytes : report.resident_bytes) += tree_[owner].bytes();
       values_[owner] = dress(owner);
     }
-    for (const int owner : tree_.owners()) swap_group(tree_, owner, values_[owner]);
+    std::vector<Replacement> replacements;
+    for (const int owner : tree_.owners())
+      replacements.push_back({owner, values_[owner], incoming_[owner].contents.is_new});
+    replace_groups(tree_, replacements);
     for (const auto& node : tree_.nodes()) {
       if (options_.dispatch && !node.is_module()) node.tensor.set_requires_grad(false);
     }

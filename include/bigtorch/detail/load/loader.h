@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "bigtorch/checkpoint/checkpoint.h"
+#include "bigtorch/detail/init/guards.h"
 #include "bigtorch/detail/load/install.h"
 #include "bigtorch/detail/load/match.h"
 #include "bigtorch/detail/load/match_checkpoint.h"
@@ -118,12 +119,9 @@ class Loader {
     if (source == nullptr && node.is_buffer()) return;
     if (source != nullptr) incoming = {Contents::of(*source)};
     const at::ScalarType stored = source != nullptr ? source->scalar_type() : node.dtype;
-    const bool is_table = node.is_buffer() && origin_of(node.tensor) == Origin::kComputed &&
-                          is_computed_table(node.tensor);
-    // Once it holds a file's values, it must not pass for a table in a later load.
-    if (node.is_buffer() && !is_table) set_origin(node.tensor, Origin::kArbitrary);
     at::ScalarType dtype = node.dtype;
-    if (!is_table && c10::isFloatingType(dtype) && dtype != at::kFloat4_e2m1fn_x2) {
+    const bool keeps_dtype = node.is_buffer() && was_computed_in_constructor(node.tensor);
+    if (!keeps_dtype && c10::isFloatingType(dtype) && dtype != at::kFloat4_e2m1fn_x2) {
       if ((options_.use_checkpoint_dtype || options_.compute_dtype) && c10::isFloatingType(stored))
         dtype = stored;
       dtype = keeps_fp32(owner) ? at::kFloat : options_.dtype.value_or(dtype);
@@ -134,6 +132,7 @@ class Loader {
       if (compute && !convert_at_use) dtype = *compute;
     }
     incoming.contents.cast_to(dtype);
+    incoming.contents.is_new = source != nullptr;
     incoming.mapped = options_.mmap && source != nullptr && can_map(*source, dtype);
   }
 
@@ -172,7 +171,8 @@ class Loader {
     for (const int owner : tree_.owners()) {
       const auto& node = tree_[owner];
       if (!match_.sources[owner]) continue;
-      swap_group(tree_, owner, empty_tensor(node.sizes, node.tensor.scalar_type(), node.name));
+      replace_groups(tree_, {{owner, empty_tensor(node.sizes, node.tensor.scalar_type(), node.name),
+                              /*has_new_values=*/false}});
     }
   }
 

@@ -3,14 +3,13 @@
 // Pairs a model's tensors with a checkpoint's. Every error that headers can show is found here,
 // before the model is touched.
 
-#include <ATen/ops/_unique.h>
-
 #include <optional>
 #include <string>
 #include <unordered_set>
 #include <vector>
 
 #include "bigtorch/checkpoint/rules.h"
+#include "bigtorch/detail/core/origin.h"
 #include "bigtorch/detail/core/system.h"
 #include "bigtorch/detail/load/lacking.h"
 #include "bigtorch/detail/load/match_checkpoint.h"
@@ -18,38 +17,6 @@
 #include "bigtorch/module/tensors.h"
 
 namespace bigtorch::detail {
-
-/// Whether no dimension of a table shows any order. Only asked where the origin is unknown.
-[[nodiscard]] inline bool looks_random(const at::Tensor& tensor) {
-  constexpr std::int64_t kEnough = 16;
-  if (!tensor.is_floating_point() || tensor.numel() < kEnough) return false;
-  at::Tensor sample = tensor;
-  for (std::int64_t d = 0; d < sample.dim(); ++d) sample = sample.slice(d, 0, d < 2 ? 256 : 8);
-  sample = sample.to(at::kCPU, at::kDouble);
-  if (std::get<0>(at::_unique(sample)).numel() <= std::min(sample.numel() / 2, kEnough))
-    return false;
-  const auto spread = sample.var().item<double>();
-  // Independent neighbours differ by twice the variance, squared. Tables interleave, so look two
-  // on.
-  for (std::int64_t d = 0; d < sample.dim(); ++d) {
-    for (std::int64_t lag = 1; lag <= 2 && lag < sample.size(d); ++lag) {
-      const at::Tensor step = sample.slice(d, lag).sub(sample.slice(d, 0, -lag));
-      if (!(step.square().mean().item<double>() > 0.6 * spread)) return false;
-    }
-  }
-  return true;
-}
-
-/// Whether a buffer holds a table that its constructor computed, and not a stand-in for trained
-/// data.
-[[nodiscard]] inline bool is_computed_table(const at::Tensor& buffer) {
-  if (buffer.is_meta()) return false;
-  if (buffer.numel() == 0) return true;
-  const Origin origin = origin_of(buffer);
-  if (origin == Origin::kArbitrary) return false;
-  if (buffer.eq(0).all().item<bool>() || buffer.eq(1).all().item<bool>()) return false;
-  return origin == Origin::kComputed || !looks_random(buffer);
-}
 
 [[nodiscard]] inline bool same_values(const LazyTensor& a, const LazyTensor& b) {
   if (a.is_same(b)) return true;
@@ -142,7 +109,7 @@ class Matcher {
   void sort_absent(int owner) {
     const auto& node = tree_[owner];
     const bool is_counter = last_component(node.name) == "num_batches_tracked";
-    if (node.is_buffer() && (is_counter || is_computed_table(node.tensor))) {
+    if (node.is_buffer() && (is_counter || is_computed_buffer(node.tensor))) {
       match_.report.kept_buffers.push_back(node.name);
     } else if (may_be_missing(owner)) {
       match_.report.missing_keys.push_back(node.name);

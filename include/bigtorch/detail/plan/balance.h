@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <vector>
 
+#include "bigtorch/detail/plan/budgets.h"
 #include "bigtorch/plan/infer.h"
 
 namespace bigtorch::detail {
@@ -47,7 +48,7 @@ namespace bigtorch::detail {
   }
   if (gpus.size() < 2) return budgets;
 
-  const auto sizes = node_sizes(tree, {options.dtype, options.special_dtypes});
+  const auto sizes = node_sizes(tree, options.dtype, options.special_dtypes);
   const std::int64_t slack = std::max(no_split_size(tree, sizes, options.no_split_module_classes),
                                       mean_leaf_size(tree, sizes));
   const std::int64_t share =

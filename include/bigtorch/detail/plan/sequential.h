@@ -6,6 +6,8 @@
 #include <set>
 #include <vector>
 
+#include "bigtorch/detail/core/ties.h"
+#include "bigtorch/detail/plan/budgets.h"
 #include "bigtorch/detail/plan/reserve.h"
 #include "bigtorch/plan/infer.h"
 
@@ -19,7 +21,7 @@ class SequentialPlanner {
       : tree_(tree),
         options_(options),
         budgets_(budgets_or_default(options.max_memory)),
-        sizes_(node_sizes(tree, {options.dtype, options.special_dtypes})),
+        sizes_(node_sizes(tree, options.dtype, options.special_dtypes)),
         reserve_(tree, sizes_, options.no_split_module_classes),
         groups_(tied_groups(tree)),
         group_of_(tree.size(), -1),

@@ -14,6 +14,8 @@ struct Contents {
   std::shared_ptr<const LazyTensor> source{};
   /// The source is read as the first, then cast to each of the others.
   Dtypes dtypes{};
+  /// Whether it comes from the checkpoint being loaded, and not from the model.
+  bool is_new = false;
 
   [[nodiscard]] static Contents of(LazyTensor tensor) {
     const at::ScalarType dtype = tensor.scalar_type();

@@ -83,15 +83,5 @@ inline void make_empty(const c10::Storage& meta, std::string name,
   return result;
 }
 
-/// How a constructor made a tensor, if it ran under init_empty_weights.
-enum class Origin : std::uint8_t { kUnknown, kComputed, kArbitrary };
-
-/// One record per process, in src/fallback.cpp. It survives Module::to.
-void set_origin(const at::Tensor& tensor, Origin origin);
-[[nodiscard]] Origin origin_of(const at::Tensor& tensor);
-
-/// Throws if this thread is inside an init guard, whose tensors are not settled yet.
-void require_no_init_guard();
-
 }  // namespace detail
 }  // namespace bigtorch

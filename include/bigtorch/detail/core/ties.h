@@ -1,0 +1,43 @@
+#pragma once
+
+// Finds and makes groups of tensors that share their data.
+
+#include <algorithm>
+#include <string>
+#include <vector>
+
+#include "bigtorch/detail/core/replace.h"
+#include "bigtorch/detail/core/stock_modules.h"
+
+namespace bigtorch::detail {
+
+/// Groups of tied tensors, sorted by name within and between them.
+[[nodiscard]] inline std::vector<std::vector<int>> tied_groups(const ModuleTree& tree) {
+  const auto by_name = [&](int a, int b) { return tree[a].name < tree[b].name; };
+  std::vector<std::vector<int>> groups;
+  for (const int owner : tree.owners()) {
+    if (tree[owner].next_tied < 0) continue;
+    const auto members = tree.group(owner);
+    auto& group = groups.emplace_back(members.begin(), members.end());
+    std::sort(group.begin(), group.end(), by_name);
+  }
+  std::sort(groups.begin(), groups.end(),
+            [&](const auto& a, const auto& b) { return by_name(a[0], b[0]); });
+  return groups;
+}
+
+inline void tie(const ModuleTree& tree, int source, int target) {
+  if (tree[source].sizes != tree[target].sizes) {
+    fail("cannot tie '", tree[target].name, "' of shape ", tree[target].tensor.sizes(), " to '",
+         tree[source].name, "' of shape ", tree[source].tensor.sizes());
+  }
+  for (const int i : tree.group(target)) {
+    // The swap reaches handles that we cannot see. A stock module can share the handle itself.
+    swap_in(tree[i].tensor, tree[source].tensor);
+    if (torch::nn::Module* module = tree[tree[i].parent].module) {
+      assign_member(*module, std::string(last_component(tree[i].name)), tree[source].tensor);
+    }
+  }
+}
+
+}  // namespace bigtorch::detail

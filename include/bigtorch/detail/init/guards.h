@@ -1,0 +1,15 @@
+#pragma once
+
+// What the rest of the library asks of the init guards that are active on this thread.
+
+#include "bigtorch/detail/ops/op.h"
+
+namespace bigtorch::detail {
+
+/// Runs an intercepted op that takes no marked tensor, in the way that this thread's guards ask.
+void run_unmarked(Call& call);
+
+/// Throws if this thread is inside an init guard, whose tensors do not have their final data yet.
+void require_no_init_guard();
+
+}  // namespace bigtorch::detail
