@@ -15,6 +15,7 @@ include(GNUInstallDirs)
 include(cmake/bigtorchTorch.cmake)
 find_package(nlohmann_json 3.11 REQUIRED)
 find_package(ZLIB REQUIRED)
+find_package(hwy 1.0.3 REQUIRED)
 find_package(Threads REQUIRED)
 
 if(PROJECT_IS_TOP_LEVEL)

@@ -3,7 +3,7 @@
 deps="$PWD/.deps"
 conda_torch=2.13.0
 pypi_torch=2.11.0
-small_packages=(nlohmann_json gtest cli11 pcre2 zlib)
+small_packages=(nlohmann_json gtest cli11 pcre2 zlib libhwy)
 conda="$(command -v micromamba mamba conda | head -n 1 || true)"
 
 say() { echo "run: $*" >&2; }
@@ -88,7 +88,7 @@ set_up() {
     conda_env "$deps/small" "${small_packages[@]}"
     prefix_path="$torch;$deps/small"
   else
-    distribution_packages nlohmann-json3-dev libgtest-dev libcli11-dev libpcre2-dev zlib1g-dev
+    distribution_packages nlohmann-json3-dev libgtest-dev libcli11-dev libpcre2-dev zlib1g-dev libhwy-dev
     [[ -n "$torch" ]] || pypi_libtorch
     prefix_path="$torch"
   fi

@@ -7,7 +7,7 @@ target_compile_features(bigtorch PUBLIC cxx_std_20)
 target_link_libraries(
   bigtorch
   PUBLIC bigtorch::torch
-  PRIVATE nlohmann_json::nlohmann_json ZLIB::ZLIB Threads::Threads)
+  PRIVATE nlohmann_json::nlohmann_json ZLIB::ZLIB hwy::hwy Threads::Threads)
 
 # add_source_group(NAME FOLDER...): the folders' files are compiled as one, since LibTorch's headers
 # take longer to compile than our code.
@@ -21,6 +21,12 @@ endfunction()
 add_source_group(runtime init load memory ops plan weight)
 add_source_group(files formats io)
 add_source_group(core core)
+
+# The kernels include no LibTorch header, so each is compiled alone. Highway needs optimising even in
+# a debug build, where the tests would otherwise take minutes.
+file(GLOB kernels CONFIGURE_DEPENDS kernels/*.cpp)
+target_sources(bigtorch PRIVATE ${kernels})
+set_source_files_properties(${kernels} PROPERTIES COMPILE_OPTIONS -O3)
 
 # Hidden visibility does not reach the standard library's templates, so a script hides those.
 target_link_options(bigtorch PRIVATE "LINKER:--version-script=${CMAKE_CURRENT_SOURCE_DIR}/exports.map")

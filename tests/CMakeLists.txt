@@ -3,7 +3,7 @@ include(GoogleTest)
 
 add_executable(bigtorch_tests)
 target_include_directories(bigtorch_tests PRIVATE . "${PROJECT_SOURCE_DIR}/src")
-target_link_libraries(bigtorch_tests PRIVATE bigtorch::bigtorch nlohmann_json::nlohmann_json GTest::gtest)
+target_link_libraries(bigtorch_tests PRIVATE bigtorch::bigtorch nlohmann_json::nlohmann_json GTest::gtest hwy::hwy)
 target_compile_definitions(bigtorch_tests PRIVATE BIGTORCH_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
 if(CMAKE_CXX_FLAGS MATCHES "-fsanitize")
   target_compile_definitions(bigtorch_tests PRIVATE BIGTORCH_SANITIZED)

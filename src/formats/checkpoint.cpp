@@ -6,6 +6,7 @@
 
 #include "bigtorch/plan/budget.h"
 #include "formats/formats.h"
+#include "formats/gguf.h"
 
 namespace bigtorch {
 namespace detail {
@@ -47,7 +48,7 @@ FileContents read_weights_file(const FilePtr& file, const CheckpointOptions& opt
   if (start.starts_with('<') && head.find('\0') == std::string::npos)
     fail<CheckpointError>(name, " is an HTML page, not the weights. Download the raw file.");
   if (head.starts_with("GGUF"))
-    fail<CheckpointError>(name, " is a GGUF file, which is not supported");
+    fail<CheckpointError>(name, " is a GGUF file, which cannot be a shard of an index");
   if (head.size() <= 8)
     fail<CheckpointError>(name, " is truncated: it has only ", head.size(),
                           " bytes. Download it again.");
@@ -112,6 +113,8 @@ Checkpoint::Checkpoint(const std::filesystem::path& path, const CheckpointOption
   detail::FileContents contents;
   if (!detail::is_safetensors(head) && detail::text_start(head).starts_with('{')) {
     contents = detail::read_indexed(path_, options, shards_);
+  } else if (!detail::is_safetensors(head) && head.starts_with("GGUF")) {
+    contents = detail::read_gguf(file, options, shards_);
   } else {
     contents = detail::read_weights_file(file, options);
     shards_.push_back({path_, contents.format, file->size()});
@@ -125,6 +128,7 @@ Checkpoint::Checkpoint(const std::filesystem::path& path, const CheckpointOption
   }
   tensors_ = std::move(contents.tensors);
   metadata_ = std::move(contents.metadata);
+  gguf_ = std::move(contents.gguf);
 }
 
 }  // namespace bigtorch

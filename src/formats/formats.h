@@ -21,6 +21,7 @@ struct FileContents {
   std::string format{};
   LazyTensors tensors{};
   std::map<std::string, std::string> metadata{};
+  GgufMetadata gguf{};
 };
 
 [[nodiscard]] FileContents read_safetensors(const FilePtr& file);

@@ -4,7 +4,7 @@
 #include <cstdlib>
 
 #include "bigtorch/plan/budget.h"
-#include "formats/formats.h"
+#include "formats/gguf.h"
 
 namespace bigtorch {
 namespace detail {
@@ -43,8 +43,8 @@ bool is_weights_name(const std::filesystem::path& name) {
   const bool training_state = stem == "training_args" || stem == "optimizer" ||
                               stem == "scheduler" || stem == "scaler" ||
                               stem.starts_with("rng_state");
-  const auto extensions = {".safetensors", ".bin", ".pt", ".pth", ".ckpt"};
-  return !training_state &&
+  const auto extensions = {".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".gguf"};
+  return !training_state && !is_later_gguf_part(name) &&
          std::find(extensions.begin(), extensions.end(), name.extension()) != extensions.end();
 }
 

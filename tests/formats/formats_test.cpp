@@ -92,7 +92,7 @@ TEST(Formats, WhatIsNotACheckpointIsNamed) {
       {"empty", ""},
       {"LFS", "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 5\n"},
       {"HTML", "\n<!DOCTYPE html>\n<html></html>"},
-      {"GGUF", "GGUF and more bytes"}};
+      {"GGUF version", "GGUF and more bytes"}};
   for (const auto& file : files)
     EXPECT_ERROR(Checkpoint(folder.write("w.bin", file.second)), "w.bin", file.first);
   EXPECT_ERROR(Checkpoint(folder / "absent.bin"), "absent.bin", "does not exist");

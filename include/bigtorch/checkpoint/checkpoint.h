@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "bigtorch/checkpoint/gguf_metadata.h"
 #include "bigtorch/checkpoint/lazy_tensor.h"
 #include "bigtorch/detail/core/api.h"
 
@@ -17,6 +18,9 @@ struct CheckpointOptions {
   std::optional<std::string> key{};
   /// Where compressed tensors are unpacked, in a file without a name. Default: the temp folder.
   std::filesystem::path offload_folder{};
+  /// Lists a GGUF file's tensors with the names and the order of rows that it stores, even for the
+  /// architectures that would get those of transformers.
+  bool keep_gguf_names = false;
 };
 
 /// The tensors of a checkpoint, listed from its headers alone and read on demand.
@@ -40,6 +44,8 @@ class Checkpoint {
   [[nodiscard]] const std::vector<Shard>& shards() const { return shards_; }
   /// The free-form text of safetensors headers.
   [[nodiscard]] const std::map<std::string, std::string>& metadata() const { return metadata_; }
+  /// Empty unless this is a GGUF file.
+  [[nodiscard]] const GgufMetadata& gguf() const { return gguf_; }
   /// The file or index that was opened.
   [[nodiscard]] const std::filesystem::path& path() const { return path_; }
 
@@ -55,6 +61,7 @@ class Checkpoint {
   LazyTensors tensors_;
   std::vector<Shard> shards_;
   std::map<std::string, std::string> metadata_;
+  GgufMetadata gguf_;
 };
 
 /// `path` itself if it exists, else the folder of that model id in the local Hugging Face cache.

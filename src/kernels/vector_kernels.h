@@ -1,0 +1,63 @@
+#pragma once
+
+// The inner loops of cpu.cpp, which are compiled once for each instruction set.
+
+#include "kernels/layouts.h"
+
+namespace bigtorch::detail::kernels {
+
+/// The rows of a weight that VectorKernels::multiply_panel takes at once.
+inline constexpr int kPanelRows = 16;
+
+/// The codes of one row.
+struct CodeRow {
+  const std::uint8_t* data;
+  /// A row that will be needed soon, to be fetched into the cache meanwhile.
+  const std::uint8_t* ahead;
+  std::int64_t length;
+  CodeTable table;
+};
+
+/// Numbers in the form `scale * code - offset`. Activations have no offsets, and give in their
+/// place the sum of each span's values, which is what a weight's offset multiplies.
+struct Scaled {
+  const std::int16_t* codes;
+  const float* scales;
+  /// Null for a weight that has none.
+  const float* offsets;
+};
+
+/// The loops for one layout.
+struct RowKernels {
+  /// Writes the scale of each span, and its offset if the layout has any.
+  void (*read_scales)(const CodeRow& row, float* scales, float* offsets);
+  /// The product of the row with one term of the input.
+  float (*dot)(const CodeRow& row, const Scaled& input);
+  /// Writes the codes, with each group of 32 starting `stride` after the one before.
+  void (*unpack)(const CodeRow& row, std::int16_t* codes, std::int64_t stride);
+};
+
+struct VectorKernels {
+  /// The floats in one vector.
+  int lanes;
+  /// Whether multiply_panel beats a BLAS on fp32 values however many rows the input has.
+  bool beats_blas;
+  RowKernels (*for_block_type)(std::uint32_t type);
+  /// For the two widths of GroupedRows, with spans of 16. Their bytes hold no scales, so `dot`
+  /// takes the result of join_scales for the scales of its input.
+  RowKernels bytes;
+  RowKernels nibbles;
+  /// Writes the values of one row.
+  void (*expand)(const Scaled& row, std::int64_t spans, int span, float* values);
+  /// Multiplies the scales of a row by those of the input, and returns what the offsets subtract.
+  float (*join_scales)(const Scaled& row, const Scaled& input, std::int64_t spans, float* factors);
+  /// Multiplies a panel by one or two tiles of the input, and writes [kPanelRows, tiles, lanes]
+  /// sums. A panel's codes are laid out as [group, row, 32], and its scales as [row, span].
+  void (*multiply_panel)(const Scaled& panel, const Scaled& input, int tiles, std::int64_t spans,
+                         int span, float* sums);
+};
+
+/// Those of the best instruction set that this CPU has. Null if we have none for it.
+[[nodiscard]] const VectorKernels* vector_kernels();
+
+}  // namespace bigtorch::detail::kernels

@@ -1,0 +1,257 @@
+// Part of vector_kernels.cpp: the loops over packed bytes, which are compiled for each layout.
+
+using Bytes = hn::Repartition<std::uint8_t, Floats>;
+using Words = hn::Repartition<std::uint16_t, Floats>;
+/// The codes in one vector: a whole group, or half of one.
+constexpr int kCodes = 4 * kLanes;
+
+/// The layouts of GroupedRows.
+struct GroupedBytes : Layout32 {
+  static constexpr int kBytes = 32, kSpan = 16, kScaleAt = -1;
+  static constexpr Field low(int /*group*/) { return {0, 8}; }
+};
+
+struct GroupedNibbles : Layout32 {
+  static constexpr int kBytes = 16, kSpan = 16, kScaleAt = -1;
+  static constexpr Field low(int /*group*/) { return {0, 4, 0, Order::kPairs}; }
+};
+
+template <class Layout>
+constexpr bool kHasTable = Layout::table().low != 0 || Layout::low(0).order == Order::kPairs;
+
+/// Shifts up or, if negative, down. Bits cross between neighbouring bytes, so a mask must follow.
+template <int kBits>
+HWY_INLINE hn::Vec<Bytes> shifted(hn::Vec<Bytes> bytes) {
+  const auto words = hn::BitCast(Words(), bytes);
+  if constexpr (kBits > 0) return hn::BitCast(Bytes(), hn::ShiftLeft<kBits>(words));
+  if constexpr (kBits < 0) return hn::BitCast(Bytes(), hn::ShiftRight<-kBits>(words));
+  return bytes;
+}
+
+/// A vector whose lanes belong to the first 16 codes of a group, to the rest, or half to each.
+template <int kFirst, class Tag>
+HWY_INLINE hn::Vec<Tag> by_half(Tag tag, hn::Vec<Tag> earlier, hn::Vec<Tag> later) {
+  if constexpr (kCodes == kGroup) return hn::ConcatUpperLower(tag, later, earlier);
+  return kFirst == 0 ? earlier : later;
+}
+
+/// The fields of a group from kFirst on, a byte each, and moved up to bit kTo.
+template <Field kField, int kFirst, int kTo>
+HWY_INLINE hn::Vec<Bytes> fields(const std::uint8_t* block) {
+  const Bytes tag;
+  const std::uint8_t* bytes = block + kField.at;
+  const auto mask = hn::Set(tag, ((1 << kField.bits) - 1) << kTo);
+  if constexpr (kField.order == Order::kByteEach) {
+    return hn::And(shifted<kTo - kField.shift>(hn::LoadU(tag, bytes + kFirst)), mask);
+  } else if constexpr (kField.order == Order::kHalves) {
+    const auto both = hn::LoadDup128(tag, bytes);
+    return hn::And(by_half<kFirst>(tag, both, shifted<-4>(both)), mask);
+  } else if constexpr (kField.order == Order::kPairs) {
+    const auto narrow = hn::LoadU(hn::Half<Bytes>(), bytes + kFirst / 2);
+    const auto pairs = hn::BitCast(tag, hn::PromoteTo(Words(), narrow));
+    return hn::And(hn::Or(pairs, shifted<4>(pairs)), mask);
+  } else {
+    using Longs = hn::Repartition<std::uint64_t, Floats>;
+    static constexpr std::array<std::uint64_t, 4> kByteOf{0, each_byte(1), each_byte(2),
+                                                          each_byte(3)};
+    const auto word = hn::BitCast(tag, hn::Set(Ints(), load<std::int32_t>(bytes)));
+    const auto own_byte = hn::BitCast(tag, hn::LoadU(Longs(), kByteOf.data() + kFirst / 8));
+    const auto own_bit = hn::BitCast(tag, hn::Set(Longs(), 0x8040201008040201));
+    return hn::IfThenElseZero(hn::TestBit(hn::TableLookupBytes(word, own_byte), own_bit), mask);
+  }
+}
+
+/// The codes of a block from kAt on as signed bytes, before Layout::kZero is subtracted.
+template <class Layout, int kAt>
+HWY_INLINE hn::Vec<Bytes> codes_at(const std::uint8_t* block, hn::Vec<Bytes> table) {
+  constexpr Field kLow = Layout::low(kAt / kGroup);
+  constexpr Field kHigh = Layout::high(kAt / kGroup);
+  auto codes = fields<kLow, kAt % kGroup, 0>(block);
+  if constexpr (kHigh.bits > 0)
+    codes = hn::Or(codes, fields<kHigh, kAt % kGroup, kLow.bits>(block));
+  if constexpr (kHasTable<Layout>) codes = hn::TableLookupBytes(table, codes);
+  return codes;
+}
+
+/// An fp16 number in every lane.
+HWY_INLINE hn::Vec<Floats> repeated_half(const std::uint8_t* bytes) {
+  const auto bits = hn::Set(hn::Rebind<std::uint16_t, Floats>(), load<std::uint16_t>(bytes));
+  return hn::PromoteTo(Floats(), hn::BitCast(hn::Rebind<hwy::float16_t, Floats>(), bits));
+}
+
+/// The products of an fp16 number with signed bytes, from byte `first` on.
+HWY_INLINE hn::Vec<Floats> multiples(const std::uint8_t* half, std::uint64_t bytes, int first) {
+  const auto narrow = hn::LoadU(hn::Rebind<std::int8_t, Floats>(),
+                                reinterpret_cast<const std::int8_t*>(&bytes) + first);
+  return hn::Mul(repeated_half(half), hn::ConvertTo(Floats(), hn::PromoteTo(Ints(), narrow)));
+}
+
+/// The scales of a block's spans from `first` on, or in every lane that of its only span.
+template <class Layout>
+HWY_INLINE hn::Vec<Floats> scales_at(const std::uint8_t* block, int first) {
+  if constexpr (Layout::kScaleIsExponent) {
+    return hn::Set(Floats(), half_power_at(block));
+  } else if constexpr (Layout::kValues == kGroup) {
+    return repeated_half(block + Layout::kScaleAt);
+  } else {
+    return multiples(block + Layout::kScaleAt, Layout::scales(block, first / 8), first % 8);
+  }
+}
+
+template <class Layout>
+HWY_INLINE hn::Vec<Floats> offsets_at(const std::uint8_t* block, int first) {
+  if constexpr (Layout::kAddsOffset) {
+    return hn::Neg(repeated_half(block + Layout::kOffsetAt));
+  } else {
+    return multiples(block + Layout::kOffsetAt, Layout::offsets(block, first / 8), first % 8);
+  }
+}
+
+template <class Layout>
+void read_scales(const CodeRow& row, float* scales, float* offsets) {
+  constexpr int kSpans = Layout::kValues / Layout::kSpan;
+  const std::uint8_t* block = row.data;
+  const std::int64_t spans = row.length / Layout::kSpan;
+  const auto store = [](hn::Vec<Floats> values, float* to) HWY_ATTR {
+    kSpans == 1 ? void(*to = hn::GetLane(values)) : hn::StoreU(values, Floats(), to);
+  };
+  for (std::int64_t s = 0; s < spans; s += kSpans, block += Layout::kBytes) {
+    for (int j = 0; j < kSpans; j += kLanes) {
+      store(scales_at<Layout>(block, j), scales + s + j);
+      if constexpr (Layout::kOffsetAt >= 0) store(offsets_at<Layout>(block, j), offsets + s + j);
+    }
+  }
+}
+
+/// Gives `sink` each vector of codes in a row, in order.
+template <class Layout, class Sink, int... kVectors>
+HWY_INLINE void for_each_vector(const CodeRow& row, Sink& sink,
+                                std::integer_sequence<int, kVectors...> /*of a block*/) {
+  const auto table = hn::LoadDup128(Bytes(), reinterpret_cast<const std::uint8_t*>(&row.table));
+  const std::uint8_t* data = row.data;
+  const std::uint8_t* ahead = row.ahead;
+  const std::int64_t bytes = row.length / Layout::kValues * Layout::kBytes;
+  for (std::int64_t at = 0; at < bytes; at += Layout::kBytes) {
+    for (int line = 0; line < Layout::kBytes; line += 64) __builtin_prefetch(ahead + at + line);
+    sink.begin_block(data + at, /*is_last=*/at + Layout::kBytes == bytes);
+    (sink.template take<kVectors * kCodes>(codes_at<Layout, kVectors * kCodes>(data + at, table)),
+     ...);
+    sink.end_block();
+  }
+}
+
+template <class Layout>
+using VectorsOfBlock = std::make_integer_sequence<int, Layout::kValues / kCodes>;
+
+template <class Layout>
+struct DotSink {
+  static constexpr int kSpans = Layout::kValues / Layout::kSpan;
+
+  Scaled input;
+  /// What the sum of each span is multiplied by, in this block and in the next.
+  float* factors;
+  float* next_factors;
+  /// That of a block with only one span.
+  hn::Vec<Floats> factor;
+  /// Two sums take turns, so that an addition need not wait for the one before.
+  hn::Vec<Floats> sum;
+  hn::Vec<Floats> other_sum;
+  hn::Vec<Floats> offset_sum;
+
+  /// Finds the factors of a block, whose spans start `skipped` after the input's present one.
+  HWY_INLINE void prepare(const std::uint8_t* block, int skipped, float* out) {
+    const auto of_input = [](const float* values) HWY_ATTR {
+      return kSpans == 1 ? hn::Set(Floats(), *values) : hn::LoadU(Floats(), values);
+    };
+    _Pragma("GCC unroll 4") for (int j = 0; j < kSpans; j += kLanes) {
+      const auto scales = scales_at<Layout>(block, j);
+      factor = hn::Mul(scales, of_input(input.scales + skipped + j));
+      if constexpr (kSpans > 1) hn::StoreU(factor, Floats(), out + j);
+      const auto sums = of_input(input.offsets + skipped + j);
+      if constexpr (Layout::kOffsetAt >= 0)
+        offset_sum = hn::MulAdd(offsets_at<Layout>(block, j), sums, offset_sum);
+      // A zero is cheaper to treat as an offset of kZero × scale than to subtract from each code.
+      if constexpr (Layout::kZero > 0) offset_sum = hn::MulAdd(scales, sums, offset_sum);
+    }
+  }
+
+  /// The factors of a large block take long to arrive, so they are started one block early.
+  HWY_INLINE void begin_block(const std::uint8_t* block, bool is_last) {
+    if constexpr (kSpans == 1) prepare(block, 0, nullptr);
+    if constexpr (Layout::kValues > kGroup) {
+      std::swap(factors, next_factors);
+      if (!is_last) prepare(block + Layout::kBytes, kSpans, next_factors);
+    }
+  }
+
+  /// Shifts widen the even and the odd codes more cheaply than shuffles would widen them in order,
+  /// so the input has its even elements first too.
+  template <int kAt>
+  HWY_INLINE void take(hn::Vec<Bytes> codes) {
+    constexpr bool kSigned = Layout::low(0).bits == 8 || kHasTable<Layout>;
+    const auto pairs = hn::BitCast(Shorts(), codes);
+    const auto even = kSigned ? hn::ShiftRight<8>(hn::ShiftLeft<8>(pairs))
+                              : hn::And(pairs, hn::Set(Shorts(), 0xFF));
+    PairSums products;
+    products.add(even, hn::LoadU(Shorts(), input.codes + kAt));
+    products.add(hn::ShiftRight<8>(pairs), hn::LoadU(Shorts(), input.codes + kAt + kCodes / 2));
+    const float* own = (Layout::kScaleAt >= 0 ? factors : input.scales) + kAt / Layout::kSpan;
+    if constexpr (kSpans > 1) factor = hn::Set(Floats(), own[0]);
+    if constexpr (Layout::kSpan < kCodes)
+      factor = by_half<0>(Floats(), factor, hn::Set(Floats(), own[1]));
+    const auto added = hn::MulAdd(products.as_floats(), factor, sum);
+    sum = other_sum;
+    other_sum = added;
+  }
+
+  HWY_INLINE void end_block() {
+    input = {input.codes + Layout::kValues, input.scales + kSpans, input.offsets + kSpans};
+  }
+};
+
+template <class Layout>
+float dot(const CodeRow& row, const Scaled& input) {
+  alignas(32) std::array<float, 32> factors;
+  const auto zero = hn::Zero(Floats());
+  DotSink<Layout> sink{input, factors.data(), factors.data() + 16, zero, zero, zero, zero};
+  if constexpr (Layout::kValues > kGroup) sink.prepare(row.data, 0, sink.next_factors);
+  for_each_vector<Layout>(row, sink, VectorsOfBlock<Layout>());
+  // With one span to a block, every lane has collected all the offsets.
+  constexpr float kShare = DotSink<Layout>::kSpans == 1 ? 1.0F / kLanes : 1.0F;
+  const auto multiple = hn::Set(Floats(), Layout::kZero > 0 ? kShare * Layout::kZero : kShare);
+  return total(hn::NegMulAdd(sink.offset_sum, multiple, hn::Add(sink.sum, sink.other_sum)));
+}
+
+template <class Layout>
+struct UnpackSink {
+  std::int16_t* out;
+  std::int64_t stride;
+
+  HWY_INLINE void begin_block(const std::uint8_t* /*block*/, bool /*is_last*/) {}
+
+  template <int kAt>
+  HWY_INLINE void take(hn::Vec<Bytes> codes) {
+    const hn::Rebind<std::int8_t, Shorts> half;
+    const auto all =
+        hn::BitCast(hn::RebindToSigned<Bytes>(), hn::Sub(codes, hn::Set(Bytes(), Layout::kZero)));
+    std::int16_t* to = out + kAt / kGroup * stride + kAt % kGroup;
+    hn::StoreU(hn::PromoteTo(Shorts(), hn::LowerHalf(half, all)), Shorts(), to);
+    hn::StoreU(hn::PromoteTo(Shorts(), hn::UpperHalf(half, all)), Shorts(), to + kCodes / 2);
+  }
+
+  HWY_INLINE void end_block() { out += Layout::kValues / kGroup * stride; }
+};
+
+template <class Layout>
+void unpack(const CodeRow& row, std::int16_t* codes, std::int64_t stride) {
+  UnpackSink<Layout> sink{codes, stride};
+  for_each_vector<Layout>(row, sink, VectorsOfBlock<Layout>());
+}
+
+RowKernels kernels_for_block_type(std::uint32_t type) {
+  RowKernels kernels{};
+  with_layout(type, [&]<class Layout>(Layout /*layout*/) {
+    kernels = {read_scales<Layout>, dot<Layout>, unpack<Layout>};
+  });
+  return kernels;
+}
