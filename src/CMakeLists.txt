@@ -7,7 +7,7 @@ target_compile_features(bigtorch PUBLIC cxx_std_20)
 target_link_libraries(
   bigtorch
   PUBLIC bigtorch::torch
-  PRIVATE nlohmann_json::nlohmann_json ZLIB::ZLIB hwy::hwy Threads::Threads)
+  PRIVATE nlohmann_json::nlohmann_json ZLIB::ZLIB hwy::hwy Threads::Threads ${CMAKE_DL_LIBS})
 
 # add_source_group(NAME FOLDER...): the folders' files are compiled as one, since LibTorch's headers
 # take longer to compile than our code.
@@ -43,7 +43,7 @@ if(BIGTORCH_TORCH_HAS_CUDA)
   find_package(CUDAToolkit QUIET)
   if(CUDAToolkit_FOUND)
     target_compile_definitions(bigtorch PRIVATE BIGTORCH_WITH_CUDA)
-    target_link_libraries(bigtorch PRIVATE CUDA::cudart)
+    target_link_libraries(bigtorch PRIVATE CUDA::cudart "${BIGTORCH_TORCH_LIBRARY_DIR}/libc10_cuda.so")
   else()
     message(STATUS "bigtorch: no CUDA toolkit, so host memory is not pinned and GPU offload is slower")
   endif()

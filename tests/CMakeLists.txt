@@ -41,7 +41,7 @@ endif()
 
 gtest_discover_tests(bigtorch_tests DISCOVERY_TIMEOUT 120 TEST_FILTER "-Simulated*"
                      PROPERTIES TIMEOUT 600)
-# The simulator displaces any real accelerator, so it gets processes of its own.
-gtest_discover_tests(bigtorch_tests DISCOVERY_TIMEOUT 120 TEST_FILTER "Device*:Simulated*"
-                     TEST_PREFIX simulated. EXTRA_ARGS --simulate
+# The whole suite runs again with an accelerator present. The simulator displaces any real one, so it
+# gets processes of its own.
+gtest_discover_tests(bigtorch_tests DISCOVERY_TIMEOUT 120 TEST_PREFIX simulated. EXTRA_ARGS --simulate
                      PROPERTIES LABELS simulated TIMEOUT 600)

@@ -5,6 +5,8 @@
 #include <c10/core/impl/VirtualGuardImpl.h>
 
 #ifdef BIGTORCH_WITH_CUDA
+#include <c10/core/DeviceGuard.h>
+#include <c10/cuda/CUDAStream.h>
 #include <cuda_runtime_api.h>
 #endif
 
@@ -51,22 +53,37 @@ c10::Stream side_stream(c10::Device device) {
   return c10::impl::VirtualGuardImpl(device.type()).getNewStream(device);
 }
 
-Pinner& pinner() {
 #ifdef BIGTORCH_WITH_CUDA
-  // A failure also sets the thread's last error, which torch would blame on its next launch.
-  static Pinner pinner{[](void* data, std::size_t bytes) {
-                         if (cudaHostRegister(data, bytes, cudaHostRegisterPortable) == cudaSuccess)
-                           return true;
-                         (void)cudaGetLastError();
-                         return false;
-                       },
-                       [](void* data) {
-                         if (cudaHostUnregister(data) != cudaSuccess) (void)cudaGetLastError();
-                       }};
+namespace {
+
+/// A failure also sets the thread's last error, which torch would blame on its next launch.
+bool succeeds(cudaError_t status) {
+  if (status != cudaSuccess) (void)cudaGetLastError();
+  return status == cudaSuccess;
+}
+
+AcceleratorHooks default_hooks() {
+  return {[](void* data, std::size_t bytes) {
+            return succeeds(cudaHostRegister(data, bytes, cudaHostRegisterPortable));
+          },
+          [](void* data) { succeeds(cudaHostUnregister(data)); },
+          [](const c10::Stream& stream) {
+            if (stream.device_type() != c10::kCUDA) return false;
+            const c10::DeviceGuard guard(stream.device());
+            cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+            return succeeds(cudaStreamIsCapturing(c10::cuda::CUDAStream(stream), &status)) &&
+                   status != cudaStreamCaptureStatusNone;
+          }};
+}
+
+}  // namespace
 #else
-  static Pinner pinner{[](void*, std::size_t) { return false; }, [](void*) {}};
+static AcceleratorHooks default_hooks() { return {}; }
 #endif
-  return pinner;
+
+AcceleratorHooks& accelerator_hooks() {
+  static AcceleratorHooks hooks = default_hooks();
+  return hooks;
 }
 
 }  // namespace bigtorch::detail

@@ -4,16 +4,13 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <condition_variable>
-#include <cstdlib>
 #include <fstream>
 #include <limits>
-#include <mutex>
 #include <optional>
 #include <sstream>
-#include <thread>
 
 #include "bigtorch/detail/core/accelerator.h"
+#include "bigtorch/detail/core/background.h"
 #include "bigtorch/error.h"
 
 namespace bigtorch::detail {
@@ -51,23 +48,6 @@ std::int64_t cgroup_room(const fs::path& folder, bool v2) {
   return most - std::clamp<std::int64_t>(used, 0, most);
 }
 
-struct ExitGate {
-  std::mutex mutex;
-  std::condition_variable idle;
-  int running = 0;
-  bool exiting = false;
-};
-
-ExitGate& exit_gate() {
-  static ExitGate& gate = *new ExitGate;
-  [[maybe_unused]] static const int registered = std::atexit([] {
-    std::unique_lock lock(gate.mutex);
-    gate.exiting = true;
-    gate.idle.wait(lock, [] { return gate.running == 0; });
-  });
-  return gate;
-}
-
 }  // namespace
 
 HostMemory::HostMemory(std::int64_t bytes)
@@ -97,11 +77,13 @@ HostMemory::HostMemory(std::int64_t bytes)
 }
 
 HostMemory::~HostMemory() {
-  if (pinned_) clean_up([&] { pinner().unpin(data_); });
+  if (pinned_) clean_up([&] { accelerator_hooks().unpin(data_); });
   ::munmap(data_, bytes_);
 }
 
-void HostMemory::pin() { pinned_ = pinned_ || pinner().pin(data_, round_up(payload_, kPage)); }
+void HostMemory::pin() {
+  pinned_ = pinned_ || accelerator_hooks().pin(data_, round_up(payload_, kPage));
+}
 
 void discard_pages(std::span<std::byte> bytes) {
   const std::int64_t page = ::sysconf(_SC_PAGESIZE);
@@ -129,30 +111,6 @@ std::int64_t available_ram(const fs::path& root) {
       room = std::min(room, cgroup_room(folder /= level, v2));
   }
   return room;
-}
-
-bool run_unless_exiting(const std::function<void()>& work) {
-  ExitGate& gate = exit_gate();
-  {
-    const std::lock_guard lock(gate.mutex);
-    if (gate.exiting) return false;
-    ++gate.running;
-  }
-  const auto leave = [](ExitGate* left) {
-    const std::lock_guard lock(left->mutex);
-    if (--left->running == 0) left->idle.notify_all();
-  };
-  const std::unique_ptr<ExitGate, decltype(leave)> inside(&gate, leave);
-  work();
-  return true;
-}
-
-void clean_up(const std::function<void()>& work) noexcept {
-  try {
-    run_unless_exiting(work);
-  } catch (const std::exception&) {
-    return;
-  }
 }
 
 }  // namespace bigtorch::detail

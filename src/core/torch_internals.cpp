@@ -1,10 +1,15 @@
 #include "bigtorch/detail/core/torch_internals.h"
 
 #include <c10/core/InferenceMode.h>
+#include <dlfcn.h>
 #include <torch/library.h>
 #include <torch/nn/module.h>
+#include <unwind.h>
+
+#include <array>
 
 #include "bigtorch/detail/core/geometry.h"
+#include "bigtorch/detail/core/invariant.h"
 
 namespace bigtorch::detail {
 namespace {
@@ -47,17 +52,6 @@ c10::DataPtr data_ptr_for(void* data, c10::Device device, std::shared_ptr<Backin
   return {data, new std::shared_ptr<Backing>(std::move(backing)), &release_backing, device};
 }
 
-// On first use, since a linker may drop a static initialiser. Never undone, since tensors may
-// outlive any static.
-void register_fallback() {
-  // Volatile, or the compiler drops the pointer and a leak checker reports it.
-  [[maybe_unused]] static const torch::Library* const volatile library = [] {
-    auto* result = new torch::Library(torch::Library::IMPL, "_", kKey, __FILE__, __LINE__);
-    result->fallback(torch::CppFunction::makeFromBoxedFunction<&intercept>());
-    return result;
-  }();
-}
-
 }  // namespace
 
 const std::shared_ptr<Backing>* backing_of(const at::Tensor& tensor) {
@@ -96,6 +90,12 @@ at::Tensor view_of(const c10::Storage& storage, at::ScalarType dtype, at::IntArr
   const Shape dense = strides.empty() ? dense_strides(sizes) : Shape();
   tensor.unsafeGetTensorImpl()->set_sizes_and_strides(sizes, strides.empty() ? dense : strides,
                                                       offset);
+  const std::int64_t span = extent(sizes, tensor.strides());
+  const bool has_data =
+      storage.unsafeGetStorageImpl()->_mutable_data_ptr_no_checks().get() != nullptr;
+  check_invariant(!has_data || span == 0 ||
+                      (offset >= 0 && (offset + span) * tensor.itemsize() <= storage.nbytes()),
+                  "a tensor lies within its buffer");
   return tensor;
 }
 
@@ -130,8 +130,15 @@ WeakTensor weak_tensor(const at::Tensor& tensor) { return WeakTensor(tensor.getI
 
 at::Tensor lock(const WeakTensor& tensor) { return at::Tensor(tensor.lock()); }
 
+void register_fallback(torch::CppFunction fallback) {
+  // Never undone, since tensors may outlive any static. It is volatile, or the compiler drops the
+  // pointer and a leak checker reports it.
+  static torch::Library* const volatile library =
+      new torch::Library(torch::Library::IMPL, "_", kKey, __FILE__, __LINE__);
+  library->fallback(std::move(fallback));
+}
+
 void mark(const at::Tensor& tensor) {
-  register_fallback();
   c10::DispatchKeySet& keys = *tensor.unsafeGetTensorImpl().*member(KeySetField{});
   keys = keys.add(kKey);
 }
@@ -139,7 +146,6 @@ void mark(const at::Tensor& tensor) {
 bool is_marked(const at::Tensor& tensor) { return tensor.key_set().has(kKey); }
 
 bool intercept_thread(bool enabled) {
-  register_fallback();
   const bool before = c10::impl::tls_is_dispatch_key_included(kKey);
   c10::impl::tls_set_dispatch_key_included(kKey, enabled);
   return before;
@@ -150,6 +156,28 @@ void pass_down(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack& s
 }
 
 Unintercepted::Unintercepted() : guard_(kKey) {}
+
+// Module::to calls the same op, with the same arguments, as a `forward` that casts a weight. Only
+// the call stack tells them apart. Were a release to rename these functions, Module::to would throw
+// at the first offloaded weight, and a test would fail.
+bool is_inside_module_to() {
+  static const std::array functions{
+      ::dlsym(RTLD_DEFAULT, "_ZN5torch2nn6Module2toEN3c1010ScalarTypeEb"),
+      ::dlsym(RTLD_DEFAULT, "_ZN5torch2nn6Module2toEN3c106DeviceENS2_10ScalarTypeEb"),
+      ::dlsym(RTLD_DEFAULT, "_ZN5torch3jit6Module2toEN3c1010ScalarTypeEb"),
+      ::dlsym(RTLD_DEFAULT, "_ZN5torch3jit6Module2toEN3c106DeviceENS2_10ScalarTypeEb")};
+  const auto visit = [](_Unwind_Context* frame, void* found) {
+    const auto is_this = [&](const void* function) {
+      return function != nullptr &&
+             reinterpret_cast<_Unwind_Ptr>(function) == _Unwind_GetRegionStart(frame);
+    };
+    *static_cast<bool*>(found) = std::any_of(functions.begin(), functions.end(), is_this);
+    return *static_cast<bool*>(found) ? _URC_NORMAL_STOP : _URC_NO_REASON;
+  };
+  bool found = false;
+  _Unwind_Backtrace(visit, &found);
+  return found;
+}
 
 Registry registry_of(torch::nn::Module& module) {
   return {module.*member(ParametersField{}), module.*member(BuffersField{}),

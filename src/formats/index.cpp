@@ -1,7 +1,7 @@
 // Shard indexes, as {"weight_map": {NAME: FILE}} or flat, and the index of accelerate's offload
 // folder.
 
-#include "bigtorch/detail/io/write.h"
+#include "bigtorch/detail/weight/write.h"
 #include "formats/tensor_fields.h"
 
 namespace bigtorch::detail {

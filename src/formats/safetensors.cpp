@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <cstring>
 
-#include "bigtorch/detail/io/write.h"
+#include "bigtorch/detail/weight/write.h"
 #include "formats/tensor_fields.h"
 
 namespace bigtorch::detail {

@@ -1,6 +1,6 @@
 // The entry points that write, compiled once so that callers need not.
 
-#include "bigtorch/detail/io/write.h"
+#include "bigtorch/detail/weight/write.h"
 #include "bigtorch/flat/flatten.h"
 #include "bigtorch/load.h"
 
@@ -24,7 +24,7 @@ void save_tensors(const LazyTensors& tensors, const std::filesystem::path& folde
                   const SaveOptions& options) {
   std::vector<detail::Outgoing> outgoing;
   for (const auto& [name, tensor] : tensors)
-    outgoing.push_back({name, detail::Contents::of(tensor)});
+    outgoing.push_back({name, {tensor, tensor.scalar_type()}});
   detail::save_sharded(std::move(outgoing), folder, options);
 }
 

@@ -7,29 +7,30 @@
 namespace bigtorch {
 namespace {
 
-std::vector<detail::Incoming> loaded_contents(const ModuleTree& tree) {
-  auto incoming = detail::present_contents(tree);
+std::vector<detail::PendingWeight> loaded_weights(const ModuleTree& tree) {
+  detail::require_no_init_guard();
+  std::vector<detail::PendingWeight> weights(tree.size());
   for (const int owner : tree.owners()) {
-    if (!incoming[owner].contents.source)
+    weights[owner] = detail::present_weight(tree[owner].tensor);
+    if (!weights[owner].stored)
       detail::fail("'", tree[owner].name, "' has no data: load a checkpoint first");
   }
-  return incoming;
+  return weights;
 }
 
 LoadReport dispatch(ModuleRef model, const DeviceMap& device_map, const DispatchOptions& options,
                     bool offload_cpu) {
   ModuleTree tree(model);
-  auto incoming = loaded_contents(tree);
+  auto weights = loaded_weights(tree);
   detail::PlanRequest request{.device_map = device_map,
                               .max_memory = options.max_memory,
                               .expert_modules = options.expert_modules,
                               .main_device = options.main_device,
                               .offload_cpu = offload_cpu,
                               .min_window = options.min_window};
-  if (options.main_device) (void)options.main_device->device();
-  detail::describe_incoming(tree, incoming, options.offload_buffers, request);
-  detail::Residency plan = detail::ResidencyPlanner(tree, std::move(request)).plan();
-  return detail::Installer(tree, std::move(incoming), std::move(plan),
+  detail::Residency plan =
+      detail::plan_residency(tree, weights, options.offload_buffers, std::move(request));
+  return detail::Installer(tree, std::move(weights), std::move(plan),
                            {.offload_folder = options.offload_dir})
       .install();
 }
@@ -62,14 +63,11 @@ LoadReport disk_offload(ModuleRef model, const std::filesystem::path& offload_di
 
 void undispatch_model(ModuleRef model, const UndispatchOptions& options) {
   const ModuleTree tree(model);
-  auto incoming = loaded_contents(tree);
-  for (auto& [contents, compute_dtype, mapped] : incoming) {
-    if (compute_dtype) contents.dtypes.push_back(*compute_dtype);
-  }
+  auto weights = loaded_weights(tree);
+  for (const int i : tree.owners()) weights[i].decode_as(weights[i].visible_dtype(), tree[i].name);
   auto plan =
       detail::plain_residency(tree, std::vector<Placement>(tree.size(), options.device.device()));
-  (void)detail::Installer(tree, std::move(incoming), std::move(plan), {.dispatch = false})
-      .install();
+  (void)detail::Installer(tree, std::move(weights), std::move(plan), {.dispatch = false}).install();
 }
 
 AlignGuard::AlignGuard(ModuleRef module, const AlignOptions& options) {
@@ -84,7 +82,11 @@ AlignGuard::AlignGuard(ModuleRef module, const AlignOptions& options) {
       continue;
     if (tensor.is_meta())
       detail::fail("'", tree[owner].name, "' has no data: load and dispatch the model first");
-    values.emplace_back(owner, detail::borrowed(tensor, device, tree[owner].name));
+    const auto aligned = std::make_shared<detail::Aligned>();
+    aligned->name = tree[owner].name;
+    const at::Tensor copy =
+        tensor.to(device, tensor.scalar_type(), /*non_blocking=*/false, /*copy=*/true);
+    values.emplace_back(owner, detail::backed_by(aligned, copy));
   }
   for (const auto& [owner, value] : values) {
     for (const int i : tree.group(owner))

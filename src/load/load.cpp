@@ -9,8 +9,7 @@ namespace bigtorch {
 at::Tensor LazyTensor::read(std::optional<at::ScalarType> dtype) const {
   const std::string name =
       pieces_.empty() || !pieces_[0].file ? "a tensor" : "a tensor of " + pieces_[0].file->name();
-  const std::vector<detail::ReadRequest> orders{{&name, this, dtype.value_or(dtype_), c10::kCPU}};
-  return detail::Filler(orders, detail::kChunkBytes).fill({})[0];
+  return detail::read_tensors({{&name, this, dtype.value_or(dtype_), c10::kCPU}})[0];
 }
 
 LoadReport load_checkpoint_and_dispatch(ModuleRef model, const CheckpointLocation& checkpoint,
@@ -25,17 +24,17 @@ LoadReport load_checkpoint_in_model(ModuleRef model, const CheckpointLocation& c
 
 StateDict load_state_dict(const CheckpointLocation& checkpoint, const StateDictOptions& options) {
   const Checkpoint source(checkpoint.path(), {options.key});
-  std::vector<detail::ReadRequest> orders;
+  std::vector<detail::ReadRequest> requests;
   for (const auto& [name, tensor] : source.tensors()) {
     const Placement* placement = detail::find_placement(options.device_map, name);
     const bool casts = options.dtype && c10::isFloatingType(tensor.scalar_type());
-    orders.push_back(
+    requests.push_back(
         {&name, &tensor, casts ? *options.dtype : tensor.scalar_type(),
          placement != nullptr && placement->is_accelerator() ? placement->device() : c10::kCPU});
   }
-  const auto tensors = detail::Filler(orders, detail::kChunkBytes).fill(options.progress);
+  const auto tensors = detail::read_tensors(requests, options.progress);
   StateDict result;
-  for (std::size_t i = 0; i < orders.size(); ++i) result.set(*orders[i].name, tensors[i]);
+  for (std::size_t i = 0; i < requests.size(); ++i) result.set(*requests[i].name, tensors[i]);
   return result;
 }
 

@@ -25,7 +25,9 @@ ModuleTree tree_of_names(const LazyTensors& tensors) {
 
 PlanPreview preview_plan(const ModuleTree& tree, const MaxMemory& max_memory) {
   const MaxMemory budgets = detail::budgets_or_default(max_memory);
-  const detail::Residency plan = detail::ResidencyPlanner(tree, {.max_memory = budgets}).plan();
+  const std::vector<detail::PendingWeight> plain(tree.size());
+  const detail::Residency plan =
+      detail::ResidencyPlanner(tree, plain, {.max_memory = budgets}).plan();
   return {detail::device_map_of(tree, plan.placement), budgets, plan.bytes, plan.window,
           detail::total_bytes(plan.streamed)};
 }

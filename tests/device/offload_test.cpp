@@ -2,7 +2,6 @@
 // set or read what only the simulator has.
 
 #include <c10/core/StreamGuard.h>
-#include <c10/util/ScopeExit.h>
 
 #include <thread>
 
@@ -30,10 +29,7 @@ struct SavedOnGpu : SavedMlp {
   }
 };
 
-template <class T>
-[[nodiscard]] auto setting(std::atomic<T>& which, T value) {
-  return c10::make_scope_exit([&which, before = which.exchange(value)] { which = before; });
-}
+using simulator::setting;
 
 }  // namespace
 

@@ -5,31 +5,10 @@
 #include <random>
 
 #include "io/direct_read.h"
+#include "support/direct_reads.h"
 #include "support/models.h"
 
 namespace bigtorch {
-namespace {
-
-/// Reads of the file go to the disk afterwards.
-void drop_from_cache(const fs::path& path) {
-  const detail::Descriptor file(::open(path.c_str(), O_RDONLY));
-  ASSERT_EQ(::fdatasync(file.get()), 0);
-  ASSERT_EQ(::posix_fadvise(file.get(), 0, 0, POSIX_FADV_DONTNEED), 0);
-}
-
-/// Pads the header of a saved model, so that its data starts 8 bytes past a 64-byte boundary.
-fs::path misalign(const TempFolder& folder) {
-  const std::string bytes = read_bytes(folder / "model.safetensors");
-  std::uint64_t length = 0;
-  std::memcpy(&length, bytes.data(), sizeof length);
-  std::string header = bytes.substr(sizeof length, length);
-  header.resize(detail::round_up(std::ssize(header), 64), ' ');
-  return folder.write("model.safetensors",
-                      safetensors_file(header, bytes.substr(sizeof length + length)));
-}
-
-}  // namespace
-
 TEST(Alignment, ADirectReadFillsAnyAddressFromAnyOffset) {
   const TempFolder folder;
   std::mt19937 random(7);
@@ -74,7 +53,7 @@ TEST(Alignment, AMisalignedFileGivesThePlainModulesBits) {
       for (int row = 0; row < 20; ++row) results.push_back(w[row].dot(x[row]).view(1));
       return torch::cat(results);
     };
-    for (const LoadOptions& options : {LoadOptions(), on_disk()}) {
+    for (const LoadOptions& options : {on_cpu(), on_disk()}) {
       drop_from_cache(path);
       const nn::Sequential model = saved.load(options);
       for (int pass = 0; pass < 3; ++pass)

@@ -29,7 +29,7 @@ TEST(Save, OverTheCheckpointThatTheModelStreamsFrom) {
     save_model(model, saved.folder, {.max_shard_size = shard_size});
     EXPECT_TRUE(saved.is_exact(model));
   }
-  EXPECT_TRUE(saved.is_exact(saved.load({})));
+  EXPECT_TRUE(saved.is_exact(saved.load(on_cpu())));
   EXPECT_EQ(saved.folder.list(), (Names{"config.json", "model.safetensors"}));
 }
 
@@ -42,7 +42,7 @@ TEST(Save, AFullDiskDamagesNothingAndLeavesNothing) {
     EXPECT_ERROR(save_model(mlp(256, 8), saved.folder, {.max_shard_size = "1MB"}), "No space left");
     EXPECT_EQ(saved.folder.list(), Names{"model.safetensors"});
   }
-  EXPECT_TRUE(saved.is_exact(saved.load({})));
+  EXPECT_TRUE(saved.is_exact(saved.load(on_cpu())));
 }
 
 TEST(Save, ACrashDamagesNothingAndTheNextSaveCleansUp) {
@@ -59,7 +59,7 @@ TEST(Save, ACrashDamagesNothingAndTheNextSaveCleansUp) {
   waitpid(child, &status, 0);
   ASSERT_TRUE(WIFSIGNALED(status));
   save_model(saved.load(on_disk()), saved.folder);
-  EXPECT_TRUE(saved.is_exact(saved.load({})));
+  EXPECT_TRUE(saved.is_exact(saved.load(on_cpu())));
   EXPECT_EQ(saved.folder.list(), Names{"model.safetensors"});
 }
 

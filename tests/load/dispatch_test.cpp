@@ -30,7 +30,7 @@ TEST(Dispatch, AModelThatFitsIsPlain) {
 TEST(Dispatch, OffloadsAndUndoes) {
   SavedMlp saved;
   const TempFolder folder;
-  const nn::Sequential model = saved.load({});
+  const nn::Sequential model = saved.load(on_cpu());
   const at::Tensor weight = model->parameters()[0];
   EXPECT_ERROR(dispatch_model(model, {{"", "disk"}}), "0.weight", "offload folder");
   for (const auto& dispatch : std::vector<std::function<void()>>{

@@ -47,7 +47,7 @@ TEST(Load, DtypeDoesNotDependOnPlacement) {
   const at::Tensor stored = torch::rand({600, 300}).to(at::kBFloat16);
   const TempFolder folder;
   folder.save({{"w", stored}});
-  for (LoadOptions options : {LoadOptions(), on_disk()}) {
+  for (LoadOptions options : {on_cpu(), on_disk()}) {
     const auto load = [&] {
       const ModulePtr model = group({}, {{"w", torch::zeros(stored.sizes())}});
       load_checkpoint_and_dispatch(model, folder, options);
@@ -123,7 +123,7 @@ TEST(Load, AMappedModelIsExactAndItsWritesStayOutOfTheFile) {
   const nn::Sequential model = saved.load({.max_memory = {{"cpu", "1kB"}}, .mmap = true});
   EXPECT_TRUE(saved.is_exact(model));
   model->parameters()[0].zero_();
-  EXPECT_TRUE(saved.is_exact(saved.load({})));
+  EXPECT_TRUE(saved.is_exact(saved.load(on_cpu())));
 }
 
 }  // namespace bigtorch

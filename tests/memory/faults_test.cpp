@@ -67,7 +67,8 @@ TEST(Faults, RunningOutOfMemoryInALoadSaysWhatToLower) {
   getrlimit(RLIMIT_AS, &before);
   const rlimit tight{static_cast<rlim_t>(process_status("VmSize") + 50'000'000), before.rlim_max};
   setrlimit(RLIMIT_AS, &tight);
-  EXPECT_ERROR_OF(BudgetError, load_checkpoint_and_dispatch(saved.reference, saved.folder),
+  EXPECT_ERROR_OF(BudgetError,
+                  load_checkpoint_and_dispatch(saved.reference, saved.folder, on_cpu()),
                   "Lower max_memory");
   setrlimit(RLIMIT_AS, &before);
   EXPECT_TRUE(saved.is_exact(saved.reference));
@@ -82,7 +83,7 @@ TEST(Faults, AChangedCheckpointIsNamed) {
   for (const auto& change : changes) {
     SavedMlp saved;
     const nn::Sequential streamed = saved.load(within("1MB"));
-    const nn::Sequential resident = saved.load({});
+    const nn::Sequential resident = saved.load(on_cpu());
     change(saved.folder / "model.safetensors");
     EXPECT_ERROR(saved.is_exact(streamed), "model.safetensors", "while in use");
     EXPECT_TRUE(saved.is_exact(resident));

@@ -114,7 +114,7 @@ TEST(RandomModels, GiveTheResidentOutputWithinBudgetInEveryGradMode) {
       return std::make_shared<RandomModel>(
           seed, std::array{260, 110, 110, 30, 30, 30, 30, 30}.at(seed % 8));
     });
-    const auto resident = saved.load({});
+    const auto resident = saved.load(on_cpu());
     const LoadOptions options = random_options(*resident, random);
     const auto model = saved.load(options);
     for (int pass = 0; pass < 6; ++pass) {

@@ -1,6 +1,7 @@
 // Every op of the simulator is the CPU's, run late on the current stream.
 
 #include <ATen/EmptyTensor.h>
+#include <c10/core/CachingDeviceAllocator.h>
 #include <torch/library.h>
 #include <torch/torch.h>
 
@@ -145,6 +146,10 @@ void run_late(const c10::OperatorHandle& op, Stack* stack) {
          });
 }
 
+void record_stream(at::Tensor& self, c10::Stream stream) {
+  c10::getDeviceAllocator(self.device().type())->recordStream(self.storage().data_ptr(), stream);
+}
+
 bool can_share_data(const at::Tensor& /*self*/, const at::Tensor& /*other*/) { return true; }
 
 }  // namespace
@@ -160,6 +165,7 @@ void register_kernels() {
       .impl("empty.memory_format", empty)
       .impl("empty_strided", empty_strided)
       .impl("resize_", resize_empty)
+      .impl("record_stream", record_stream)
       .impl("_copy_from", copy_from)
       .impl("convolution", torch::CppFunction::makeFromBoxedFunction<&run_late>())
       .impl("_has_compatible_shallow_copy_type", can_share_data);

@@ -17,6 +17,9 @@ constexpr c10::DeviceType kType = c10::DeviceType::PrivateUse1;
 
 int index_of(c10::Device device) { return device.has_index() ? device.index() : current_device; }
 
+/// CUDA's events select the current device again after each call, which opens a context there.
+void touch_current_device() { totals.has_context[current_device] = true; }
+
 struct Guard final : c10::impl::DeviceGuardImplInterface {
   [[nodiscard]] c10::DeviceType type() const override { return kType; }
   [[nodiscard]] c10::DeviceIndex deviceCount() const noexcept override { return kDevices; }
@@ -46,10 +49,12 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
 
   void record(void** event, const c10::Stream& stream, c10::DeviceIndex /*device*/,
               c10::EventFlag /*flag*/) const override {
+    touch_current_device();
     delete static_cast<Event*>(*event);
     *event = new Event(Event::record(queue_of(stream.device_index(), stream.id())));
   }
   void block(void* event, const c10::Stream& stream) const override {
+    touch_current_device();
     if (event != nullptr)
       static_cast<Event*>(event)->block(queue_of(stream.device_index(), stream.id()));
   }
@@ -57,6 +62,7 @@ struct Guard final : c10::impl::DeviceGuardImplInterface {
     if (event != nullptr) static_cast<Event*>(event)->await();
   }
   void destroyEvent(void* event, c10::DeviceIndex /*device*/) const noexcept override {
+    touch_current_device();
     delete static_cast<Event*>(event);
   }
 };
@@ -75,6 +81,7 @@ struct Block {
   }
   ~Block() {
     totals.device[device].add(-static_cast<std::int64_t>(bytes));
+    for (Queue* user : users) Event::record(*user).block(queue);
     poison();
     // A wrong late use must read poison, not crash, so every stream keeps the memory a while.
     for (int i = 0; i < kDevices * kStreams; ++i)
@@ -91,7 +98,11 @@ struct Block {
   Queue& queue;
   std::shared_ptr<std::byte[]> data;  // NOLINT(modernize-avoid-c-arrays)
   std::size_t bytes;
+  /// The streams that record_stream named.
+  std::vector<Queue*> users;
 };
+
+void free_block(void* block) { delete static_cast<Block*>(block); }
 
 struct Allocator final : c10::DeviceAllocator {
   c10::DataPtr allocate(std::size_t bytes) override {
@@ -100,10 +111,7 @@ struct Allocator final : c10::DeviceAllocator {
     auto* block = new Block(current_device, bytes);
     void* start = block->data.get();
     std::size_t room = bytes + 256;
-    return {std::align(256, bytes, start, room),
-            block,
-            [](void* freed) { delete static_cast<Block*>(freed); },
-            {kType, current_device}};
+    return {std::align(256, bytes, start, room), block, free_block, {kType, current_device}};
   }
   std::pair<std::size_t, std::size_t> getMemoryInfo(c10::DeviceIndex device) override {
     return {settings.capacity - totals.device[device].now, settings.capacity.load()};
@@ -115,8 +123,10 @@ struct Allocator final : c10::DeviceAllocator {
   void copy_data(void* /*to*/, const void* /*from*/, std::size_t /*bytes*/) const override {
     TORCH_CHECK(false, "not simulated");
   }
-  void recordStream(const c10::DataPtr& /*data*/, c10::Stream /*stream*/) override {
-    TORCH_CHECK(false, "not simulated");
+  /// Like CUDA's, it ignores memory that it did not hand out itself.
+  void recordStream(const c10::DataPtr& data, c10::Stream stream) override {
+    if (auto* block = data.cast_context<Block>(free_block))
+      block->users.push_back(&queue_of(stream.device_index(), stream.id()));
   }
   void emptyCache(c10::MempoolId_t /*pool*/) override {}
   void resetAccumulatedStats(c10::DeviceIndex /*device*/) override {}
@@ -163,7 +173,8 @@ void install() {
   c10::SetAllocator(kType, &allocator);
   at::RegisterPrivateUse1HooksInterface(&hooks);
   register_kernels();
-  bigtorch::detail::pinner() = {pin, unpin};
+  bigtorch::detail::accelerator_hooks() = {
+      pin, unpin, [](const c10::Stream&) { return settings.capturing.load(); }};
 }
 
 }  // namespace simulator

@@ -3,6 +3,8 @@
 // Two simulated accelerators, on the PrivateUse1 back end. Each stream really runs late on its own
 // thread, and memory is poisoned when fresh and when freed, so a missing wait gives a wrong result.
 
+#include <c10/util/ScopeExit.h>
+
 #include <atomic>
 #include <cstdint>
 
@@ -15,6 +17,8 @@ struct Settings {
   std::atomic<double> copy_bytes_per_second = 2e9;
   std::atomic<int> kernel_microseconds = 20;
   std::atomic<bool> can_pin = true;
+  /// Whether streams say that they are being captured in a graph.
+  std::atomic<bool> capturing = false;
 };
 
 /// Bytes held now, and the most since the peak was last set.
@@ -29,7 +33,8 @@ struct Usage {
 };
 
 struct Totals {
-  Usage device[kDevices];  // NOLINT(modernize-avoid-c-arrays)
+  Usage device[kDevices];                     // NOLINT(modernize-avoid-c-arrays)
+  std::atomic<bool> has_context[kDevices]{};  // NOLINT(modernize-avoid-c-arrays)
   Usage pinned;
   std::atomic<std::int64_t> allocations = 0;
   std::atomic<std::int64_t> pinned_upload_bytes = 0;
@@ -38,6 +43,12 @@ struct Totals {
 
 inline Settings settings;
 inline Totals totals;
+
+/// Changes a setting for a scope.
+template <class T>
+[[nodiscard]] auto setting(std::atomic<T>& which, T value) {
+  return c10::make_scope_exit([&which, before = which.exchange(value)] { which = before; });
+}
 
 /// Call once, before any other use of LibTorch. It has no device-wide sync: asking for one throws.
 void install();

@@ -7,6 +7,7 @@
 #include <array>
 #include <cerrno>
 #include <cstdlib>
+#include <memory>
 #include <mutex>
 #include <utility>
 #include <vector>
@@ -19,6 +20,7 @@ thread_local int allocations_left = 0;
 struct Hooks {
   std::mutex mutex;
   std::array<Hook, 2> of;
+  std::shared_ptr<std::function<void(std::size_t)>> stall;
 };
 
 Hooks& hooks() {
@@ -32,7 +34,12 @@ void set_hook(Call call, Hook hook) {
 }
 
 bool fails(Call call, std::size_t& count) {
-  const std::lock_guard lock(hooks().mutex);
+  std::unique_lock lock(hooks().mutex);
+  if (const auto stall = hooks().stall; stall && call == Call::kRead) {
+    lock.unlock();
+    (*stall)(count);
+    lock.lock();
+  }
   const Hook& hook = hooks().of.at(static_cast<int>(call));
   const int error = hook ? hook(count) : 0;
   if (error != 0) errno = error;
@@ -43,6 +50,16 @@ bool fails(Call call, std::size_t& count) {
 
 Inject::Inject(Call call, Hook hook) : call_(call) { set_hook(call, std::move(hook)); }
 Inject::~Inject() { set_hook(call_, {}); }
+
+Stall::Stall(std::function<void(std::size_t)> before_read) {
+  const std::lock_guard lock(hooks().mutex);
+  hooks().stall = std::make_shared<decltype(before_read)>(std::move(before_read));
+}
+
+Stall::~Stall() {
+  const std::lock_guard lock(hooks().mutex);
+  hooks().stall.reset();
+}
 
 int fail_allocation(int number) { return std::exchange(allocations_left, number); }
 

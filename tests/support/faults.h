@@ -24,6 +24,16 @@ class Inject {
   Call call_;
 };
 
+/// Calls its function before each read, on the reading thread and with no lock held, so it may
+/// block.
+class Stall {
+ public:
+  explicit Stall(std::function<void(std::size_t count)> before_read);
+  ~Stall();
+  Stall(const Stall&) = delete;
+  Stall& operator=(const Stall&) = delete;
+};
+
 /// This thread's allocation of that number, counted from now, throws. 0 for none. Returns how many
 /// were still to go.
 int fail_allocation(int number);

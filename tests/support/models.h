@@ -118,7 +118,17 @@ struct SavedMlp : Saved<nn::Sequential> {
   at::Tensor output;
 };
 
+inline LoadOptions on_cpu() { return {.device_map = {{"", "cpu"}}}; }
 inline LoadOptions on_disk() { return {.device_map = {{"", "disk"}}}; }
 inline LoadOptions within(ByteSize bytes) { return {.max_memory = {{"cpu", bytes}}}; }
+
+/// The weight of a model that has only that one, loaded from a file with these values.
+inline at::Tensor loaded_weight(const at::Tensor& values, const LoadOptions& options = on_disk()) {
+  const ModulePtr model = init_empty_weights([&] {
+    return group({}, {{"w", torch::empty(values.sizes(), values.options())}});
+  });
+  load_checkpoint_and_dispatch(model, TempFolder().save({{"w", values}}), options);
+  return model->parameters()[0];
+}
 
 }  // namespace bigtorch

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <malloc.h>
+
 #include <filesystem>
 #include <fstream>
 
@@ -26,6 +28,7 @@ inline std::int64_t process_status(const std::string& field) {
 /// How far the resident set rises while `work` runs.
 template <class Work>
 std::int64_t memory_growth(const Work& work) {
+  malloc_trim(0);
   std::ofstream("/proc/self/clear_refs") << "5";
   const std::int64_t before = process_status("VmRSS");
   work();

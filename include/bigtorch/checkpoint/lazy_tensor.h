@@ -110,6 +110,25 @@ class LazyTensor {
     return result;
   }
 
+  /// With its first two dimensions as one, as `flatten(0, 1)` gives a tensor.
+  [[nodiscard]] LazyTensor merge_first_dims() const {
+    const std::int64_t inner = sizes_[wrap(1, sizes_.size())];
+    LazyTensor result(dtype_, detail::Shape(sizes_.begin() + 1, sizes_.end()));
+    result.sizes_[0] *= sizes_[0];
+    for (detail::Piece piece : pieces_) {
+      const bool even = piece.sizes[1] == inner && piece.strides[0] == inner * piece.strides[1];
+      const std::int64_t count = even ? 1 : piece.sizes[0];
+      const std::int64_t step = piece.strides[0] * dtype_byte_size(dtype_);
+      piece.start_index[1] += piece.start_index[0] * inner;
+      piece.sizes[1] *= piece.sizes[0] / count;
+      for (auto* shape : {&piece.sizes, &piece.strides, &piece.start_index})
+        shape->erase(shape->begin());
+      for (std::int64_t i = 0; i < count; ++i, piece.offset += step, piece.start_index[0] += inner)
+        result.pieces_.push_back(piece);
+    }
+    return result;
+  }
+
   [[nodiscard]] static LazyTensor cat(const std::vector<LazyTensor>& parts, std::int64_t dim) {
     if (parts.empty()) detail::fail("there is nothing to concatenate");
     const std::size_t axis = wrap(dim, parts[0].sizes_.size());

@@ -6,7 +6,7 @@
 
 #include "bigtorch/detail/core/cast.h"
 #include "bigtorch/detail/core/replace.h"
-#include "bigtorch/detail/weight/empty.h"
+#include "bigtorch/detail/weight/hollow.h"
 #include "bigtorch/module/tree.h"
 #include "bigtorch/ordered_map.h"
 #include "bigtorch/placement.h"
@@ -93,7 +93,8 @@ inline void cast_floating(ModuleRef model, at::ScalarType dtype) {
   for (const int i : floating) {
     if (!is_offloaded(tree[i].tensor)) detail::check_cast(tree[i].tensor, dtype, tree[i].name);
   }
-  for (const int i : floating) detail::swap_group(tree, i, tree[i].tensor.detach().to(dtype));
+  for (const int i : floating)
+    detail::swap_group(tree, i, detail::cast_weight(tree[i].tensor, dtype));
 }
 
 }  // namespace bigtorch

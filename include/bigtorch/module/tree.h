@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <concepts>
+#include <optional>
 #include <string>
 #include <tuple>
 #include <vector>
@@ -67,11 +68,15 @@ class ModuleTree {
     /// Of a group of tied tensors: the first, and the one after this (or -1).
     int owner = -1;
     int next_tied = -1;
+    /// The size that a load gives it, if that is known.
+    std::optional<std::int64_t> assumed_bytes{};
 
     [[nodiscard]] bool is_module() const { return kind == Kind::kModule; }
     [[nodiscard]] bool is_parameter() const { return kind == Kind::kParameter; }
     [[nodiscard]] bool is_buffer() const { return kind == Kind::kBuffer; }
-    [[nodiscard]] std::int64_t bytes() const { return detail::byte_size(sizes, dtype); }
+    [[nodiscard]] std::int64_t bytes() const {
+      return assumed_bytes ? *assumed_bytes : detail::byte_size(sizes, dtype);
+    }
   };
 
   static constexpr int kMaxDepth = 256;
@@ -134,9 +139,9 @@ class ModuleTree {
     return outer <= inner && inner < nodes_[outer].end;
   }
 
-  /// Plans for the tensor, and its ties, as if it had this dtype.
-  void assume_dtype(int index, at::ScalarType dtype) {
-    for (const int i : group(index)) nodes_[i].dtype = dtype;
+  /// Plans for the tensor, and its ties, as if it had this size.
+  void assume_bytes(int index, std::int64_t bytes) {
+    for (const int i : group(index)) nodes_[i].assumed_bytes = bytes;
   }
 
   /// Throws, with the nearest name, if there is no such node.

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <memory>
+#include <functional>
 #include <string>
 #include <vector>
 
@@ -27,12 +27,8 @@ struct LoadReport {
   /// Such as "removed the prefix 'module.'". Empty if the keys matched as they are.
   std::string prefix_change{};
 
-  std::shared_ptr<const detail::LiveCounters> live_counters{};
-
-  /// The counters as they stand now. Any thread may ask.
-  [[nodiscard]] Counters counters() const {
-    return live_counters ? live_counters->snapshot() : Counters{};
-  }
+  /// Call it for the counters as they stand now. Any thread may.
+  std::function<Counters()> counters = [] { return Counters(); };
 };
 
 }  // namespace bigtorch

@@ -31,13 +31,16 @@ void set_current_device(c10::Device device);
 [[nodiscard]] BIGTORCH_API c10::Stream current_stream(c10::Device device);
 [[nodiscard]] BIGTORCH_API c10::Stream side_stream(c10::Device device);
 
-/// Page-locks our own memory; torch's pinned allocator would round it up to a power of two.
-struct Pinner {
-  bool (*pin)(void* data, std::size_t bytes);
-  void (*unpin)(void* data);
+/// What c10 has no generic interface for.
+struct AcceleratorHooks {
+  /// Page-locks our own memory; torch's pinned allocator would round it up to a power of two.
+  bool (*pin)(void* data, std::size_t bytes) = [](void*, std::size_t) { return false; };
+  void (*unpin)(void* data) = [](void*) {};
+  /// Whether the stream's work is being recorded in a graph instead of run.
+  bool (*is_capturing)(const c10::Stream& stream) = [](const c10::Stream&) { return false; };
 };
 
 /// CUDA's in a CUDA build. Another accelerator assigns its own before the first load.
-[[nodiscard]] BIGTORCH_API Pinner& pinner();
+[[nodiscard]] BIGTORCH_API AcceleratorHooks& accelerator_hooks();
 
 }  // namespace bigtorch::detail

@@ -41,6 +41,24 @@ using Shape = c10::SmallVector<std::int64_t, 4>;
   return result;
 }
 
+/// How to cut a view into slices along the dimension of the largest stride.
+struct Cut {
+  std::int64_t dim = 0;
+  /// The length of a slice. It spans at most the limit, unless it is 1.
+  std::int64_t step = 1;
+};
+
+/// For a view of rank 1 or more. `limit` counts elements.
+[[nodiscard]] inline Cut cut_to_fit(at::IntArrayRef sizes, at::IntArrayRef strides,
+                                    std::int64_t limit) {
+  const auto reach = [&](std::int64_t d) { return sizes[d] > 1 ? strides[d] : -1; };
+  std::int64_t dim = 0;
+  for (std::int64_t d = 1; d < std::ssize(sizes); ++d) dim = reach(d) > reach(dim) ? d : dim;
+  const std::int64_t slice = extent(sizes, strides) - (sizes[dim] - 1) * strides[dim];
+  if (slice > limit) return {dim, 1};
+  return {dim, strides[dim] == 0 ? sizes[dim] : (limit - slice) / strides[dim] + 1};
+}
+
 /// Elements that a layout spans, or nothing if it is malformed or past 2^47.
 [[nodiscard]] inline std::optional<std::int64_t> checked_extent(at::IntArrayRef sizes,
                                                                 at::IntArrayRef strides) {

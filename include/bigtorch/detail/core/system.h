@@ -3,7 +3,6 @@
 #include <cstddef>
 #include <cstdint>
 #include <filesystem>
-#include <functional>
 #include <span>
 
 #include "bigtorch/detail/core/api.h"
@@ -64,12 +63,5 @@ void discard_pages(std::span<std::byte> bytes);
 /// RAM that this process can still take: the least that the machine and each enclosing cgroup, v1
 /// or v2, allow. `root` is where /proc and /sys are found.
 [[nodiscard]] BIGTORCH_API std::int64_t available_ram(const std::filesystem::path& root = "/");
-
-/// Runs `work` unless the process has begun to exit, and holds the exit back while it runs, so
-/// that a background thread never meets LibTorch's destroyed statics. Returns whether it ran.
-bool run_unless_exiting(const std::function<void()>& work);
-
-/// The same for a destructor's device calls. A device that has failed reports it at its next use.
-void clean_up(const std::function<void()>& work) noexcept;
 
 }  // namespace bigtorch::detail

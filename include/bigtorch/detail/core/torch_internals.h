@@ -1,7 +1,7 @@
 #pragma once
 
-// All that bigtorch needs from beneath LibTorch's public interface. src/torch_internals.cpp is the
-// one file to revisit when a LibTorch release changes them.
+// All that bigtorch needs from beneath LibTorch's public interface. src/core/torch_internals.cpp is
+// the one file to revisit when a LibTorch release changes them.
 
 #include <ATen/core/Tensor.h>
 #include <ATen/core/dispatch/Dispatcher.h>
@@ -14,6 +14,7 @@
 namespace torch {
 template <typename Key, typename Value>
 class OrderedDict;
+class CppFunction;
 namespace nn {
 class Module;
 }
@@ -75,12 +76,12 @@ using WeakStorage = c10::weak_intrusive_ptr<c10::StorageImpl>;
 // Note [Interception]
 // C++ modules have no hooks, so the dispatcher stands in. One boxed fallback sits on one dispatch
 // key, above autograd. It sees each op that takes a *marked* tensor, and each op of a thread that
-// has asked for all of them. src/fallback.cpp routes them to init/ or offload/.
+// has asked for all of them. src/ops/intercept.cpp routes them.
 
 using Stack = torch::jit::Stack;
 
-/// Defined in src/fallback.cpp.
-void intercept(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack);
+/// Installs the fallback for the life of the process.
+void register_fallback(torch::CppFunction fallback);
 
 BIGTORCH_API void mark(const at::Tensor& tensor);
 [[nodiscard]] BIGTORCH_API bool is_marked(const at::Tensor& tensor);
@@ -99,6 +100,9 @@ class BIGTORCH_API Unintercepted {
  private:
   c10::impl::ExcludeDispatchKeyGuard guard_;
 };
+
+/// Whether this thread is within `to` of a torch::nn::Module or a torch::jit::Module.
+[[nodiscard]] bool is_inside_module_to();
 
 /// A module's own registries, which its public accessors would copy.
 struct Registry {

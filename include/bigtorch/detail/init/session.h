@@ -10,7 +10,7 @@
 #include "bigtorch/detail/core/accelerator.h"
 #include "bigtorch/detail/core/origin.h"
 #include "bigtorch/detail/init/tape.h"
-#include "bigtorch/detail/weight/empty.h"
+#include "bigtorch/detail/weight/hollow.h"
 #include "bigtorch/init/empty_weights.h"
 
 namespace bigtorch::detail {

@@ -1,11 +1,11 @@
 #pragma once
 
-// Reads many tensors into memory that the library owns.
+// Reads many tensors into new memory.
 
 #include <map>
 #include <vector>
 
-#include "bigtorch/detail/io/copier.h"
+#include "bigtorch/detail/io/readers.h"
 #include "bigtorch/detail/io/runs.h"
 #include "bigtorch/progress.h"
 
@@ -19,8 +19,8 @@ struct ReadRequest {
   bool pinned = false;
   /// Use the file's own pages. Only if can_map.
   bool mapped = false;
-  /// It may outlive the others, so it must not hold a slab of theirs.
-  bool alone = false;
+  /// On an accelerator, share one allocation with others, which is then freed with the last.
+  bool in_slab = false;
 
   [[nodiscard]] std::int64_t bytes() const { return byte_size(source->sizes(), dtype); }
 };
@@ -32,109 +32,146 @@ struct ReadRequest {
 
 class Filler {
  public:
-  Filler(const std::vector<ReadRequest>& orders, std::int64_t staging_bytes)
-      : orders_(orders), tensors_(orders.size()), copier_(staging_bytes) {}
+  /// The lease for each allocation is added to `leases`.
+  Filler(const std::vector<ReadRequest>& requests, Readers& readers, std::vector<Lease>& leases)
+      : requests_(requests),
+        readers_(readers),
+        leases_(leases),
+        tensors_(requests.size()),
+        jobs_(requests.size()) {}
 
-  /// One tensor for each order. On any failure all are freed.
+  ~Filler() {
+    std::erase(jobs_, nullptr);
+    readers_.abandon(jobs_);
+  }
+  Filler(const Filler&) = delete;
+  Filler& operator=(const Filler&) = delete;
+
+  /// One tensor for each request. They are whole on every stream once the filler is gone.
   [[nodiscard]] std::vector<at::Tensor> fill(const Progress& progress) && {
     const Unintercepted plain;
-    std::vector<Copier::Ticket> jobs(orders_.size());
     std::int64_t total = 0;
-    for (const ReadRequest& order : orders_) total += order.bytes();
+    for (const ReadRequest& request : requests_) total += request.bytes();
     report_progress(progress, 0, total);
     const std::vector<Run> runs = find_runs(joinable());
-    std::vector<const Run*> run_of(orders_.size());
+    std::vector<const Run*> run_of(requests_.size());
     for (const Run& run : runs) {
       for (const std::size_t i : run.members) run_of[i] = &run;
     }
-    for (std::size_t i = 0; i < orders_.size(); ++i) {
-      if (tensors_[i].defined()) continue;
-      jobs[i] = run_of[i] != nullptr ? start(*run_of[i]) : start(i);
+    for (std::size_t i = 0; i < requests_.size(); ++i) {
+      if (!tensors_[i].defined()) jobs_[i] = run_of[i] != nullptr ? start(*run_of[i]) : start(i);
     }
     std::int64_t done = 0;
-    for (std::size_t i = 0; i < orders_.size(); ++i) {
-      if (jobs[i]) copier_.wait(jobs[i]);
-      report_progress(progress, done += orders_[i].bytes(), total);
+    for (std::size_t i = 0; i < requests_.size(); ++i) {
+      if (jobs_[i]) readers_.wait(jobs_[i]);
+      report_progress(progress, done += requests_[i].bytes(), total);
     }
-    return tensors_;
+    return std::move(tensors_);
   }
 
  private:
   static constexpr std::int64_t kSlabBytes = 1024 * kMiB;
 
   struct Slab {
-    std::shared_ptr<at::Tensor> memory;
+    c10::Storage memory;
     std::int64_t used = 0;
   };
 
+  void lease(c10::Device device, std::int64_t bytes) {
+    leases_.push_back(readers_.ledger().lease(device, bytes));
+  }
+
   [[nodiscard]] std::vector<const LazyTensor*> joinable() const {
     std::vector<const LazyTensor*> sources;
-    sources.reserve(orders_.size());
-    for (const ReadRequest& order : orders_) {
-      const bool plain = order.device.is_cpu() && !order.pinned && !order.mapped;
-      sources.push_back(plain && can_join_run(*order.source, order.dtype) ? order.source : nullptr);
+    sources.reserve(requests_.size());
+    for (const ReadRequest& request : requests_) {
+      const bool plain = request.device.is_cpu() && !request.pinned && !request.mapped;
+      const bool joins = plain && can_join_run(*request.source, request.dtype);
+      sources.push_back(joins ? request.source : nullptr);
     }
     return sources;
   }
 
-  [[nodiscard]] Copier::Ticket start(const Run& run) {
+  [[nodiscard]] Readers::Ticket start(const Run& run) {
+    for (const std::size_t i : run.members) lease(c10::kCPU, requests_[i].bytes());
     const LazyTensor bytes = run.bytes();
     const at::Tensor memory = allocate_for(bytes, at::kByte);
-    for (const std::size_t i : run.members) tensors_[i] = run.part(memory, *orders_[i].source);
-    return copier_.start(*orders_[run.members[0]].name, bytes, memory);
+    for (const std::size_t i : run.members) tensors_[i] = run.part(memory, *requests_[i].source);
+    return readers_.start(*requests_[run.members[0]].name, {{bytes, memory}}, {});
   }
 
-  [[nodiscard]] Copier::Ticket start(std::size_t index) {
-    const ReadRequest& order = orders_[index];
-    tensors_[index] = allocate(index);
-    return order.mapped ? nullptr : copier_.start(*order.name, *order.source, tensors_[index]);
-  }
-
-  [[nodiscard]] at::Tensor allocate(std::size_t index) {
-    const ReadRequest& order = orders_[index];
-    if (order.mapped) return map(order);
-    if (order.device.is_cpu()) return allocate_for(*order.source, order.dtype, order.pinned);
-    Slab own;
-    Slab& slab = order.alone ? own : slabs_[order.device];
-    if (!slab.memory || slab.used + padded(order) > slab.memory->numel()) {
-      slab = {std::make_shared<at::Tensor>(
-          allocate_on(order.device, order.alone ? padded(order) : next_slab_bytes(index)))};
-      copier_.follow_current_stream(order.device);
+  [[nodiscard]] Readers::Ticket start(std::size_t index) {
+    const ReadRequest& request = requests_[index];
+    if (request.mapped) {
+      tensors_[index] = map(request);
+      return nullptr;
     }
-    auto* data = static_cast<std::byte*>(slab.memory->data_ptr()) + slab.used;
-    slab.used += padded(order);
-    return tensor_at(data, order.source->sizes(), order.dtype, order.device,
-                     std::make_shared<Owned>(slab.memory));
+    if (request.device.is_cpu()) {
+      lease(request.device, request.bytes());
+      tensors_[index] = allocate_for(*request.source, request.dtype, request.pinned);
+    } else {
+      tensors_[index] = view_of(on_accelerator(index), request.dtype, request.source->sizes());
+    }
+    return readers_.start(*request.name, {{*request.source, tensors_[index]}}, {});
   }
 
-  [[nodiscard]] static std::int64_t padded(const ReadRequest& order) {
-    return round_up(order.bytes(), alignment(/*on_accelerator=*/true));
+  [[nodiscard]] c10::Storage on_accelerator(std::size_t index) {
+    const ReadRequest& request = requests_[index];
+    const auto take = [&](std::int64_t bytes) {
+      lease(request.device, bytes);
+      c10::Storage memory = allocate(request.device, bytes);
+      readers_.follow_current_stream(request.device);
+      return memory;
+    };
+    if (!request.in_slab) return take(request.bytes());
+    Slab& slab = slabs_[request.device];
+    if (!slab.memory || slab.used + padded(request) > size_of(slab.memory))
+      slab = {take(next_slab_bytes(index))};
+    return sub_storage(slab.memory, std::exchange(slab.used, slab.used + padded(request)),
+                       request.bytes());
+  }
+
+  [[nodiscard]] static std::int64_t padded(const ReadRequest& request) {
+    return round_up(request.bytes(), alignment(/*on_accelerator=*/true));
   }
 
   /// Just enough for the next few tensors of one device.
   [[nodiscard]] std::int64_t next_slab_bytes(std::size_t first) const {
     std::int64_t bytes = 0;
-    for (std::size_t i = first; i < orders_.size() && bytes < kSlabBytes; ++i) {
-      if (orders_[i].device == orders_[first].device && !orders_[i].alone)
-        bytes += padded(orders_[i]);
+    for (std::size_t i = first; i < requests_.size() && bytes < kSlabBytes; ++i) {
+      if (requests_[i].device == requests_[first].device && requests_[i].in_slab)
+        bytes += padded(requests_[i]);
     }
     return bytes;
   }
 
-  [[nodiscard]] at::Tensor map(const ReadRequest& order) {
-    const Piece& piece = *order.source->verbatim();
-    auto& mapping = mappings_[piece.file.get()];
-    if (!mapping) mapping = dynamic_cast<const File&>(*piece.file).map();
-    return tensor_at(mapping.get() + piece.offset, order.source->sizes(), order.dtype, c10::kCPU,
-                     std::make_shared<Owned>(mapping));
+  [[nodiscard]] at::Tensor map(const ReadRequest& request) {
+    const Piece& piece = *request.source->verbatim();
+    c10::Storage& mapping = mappings_[piece.file.get()];
+    if (!mapping) {
+      const auto pages = dynamic_cast<const File&>(*piece.file).map();
+      mapping =
+          make_storage(pages.get(), piece.file->size(), c10::kCPU, std::make_shared<Owned>(pages));
+    }
+    return view_of(sub_storage(mapping, piece.offset, request.bytes()), request.dtype,
+                   request.source->sizes());
   }
 
-  const std::vector<ReadRequest>& orders_;
+  const std::vector<ReadRequest>& requests_;
+  Readers& readers_;
+  std::vector<Lease>& leases_;
   std::unordered_map<c10::Device, Slab> slabs_;
-  std::map<const ByteSource*, std::shared_ptr<std::byte>> mappings_;
+  std::map<const ByteSource*, c10::Storage> mappings_;
   std::vector<at::Tensor> tensors_;
-  /// Last, so that it stops before the memory goes.
-  Copier copier_;
+  std::vector<Readers::Ticket> jobs_;
 };
+
+/// Reads tensors for the caller to own, under no budget.
+[[nodiscard]] inline std::vector<at::Tensor> read_tensors(const std::vector<ReadRequest>& requests,
+                                                          const Progress& progress = {}) {
+  Readers readers;
+  std::vector<Lease> leases;
+  return Filler(requests, readers, leases).fill(progress);
+}
 
 }  // namespace bigtorch::detail

@@ -7,17 +7,13 @@
 #include <functional>
 #include <vector>
 
-#include "bigtorch/detail/io/allocate.h"
+#include "bigtorch/detail/io/alignment.h"
 
 namespace bigtorch::detail {
 
 /// Stands behind one tensor of a run, and gives its pages back without waiting for the others.
-struct PartOfRun : Backing {
-  PartOfRun(at::Tensor run, std::int64_t offset, std::int64_t size)
-      : run(std::move(run)), bytes(static_cast<std::byte*>(this->run.data_ptr()) + offset, size) {}
+struct PartOfRun : SubStorage {
   ~PartOfRun() override { discard_pages(bytes); }
-
-  at::Tensor run;
   std::span<std::byte> bytes;
 };
 
@@ -34,10 +30,11 @@ struct Run {
 
   /// A member's tensor, within the tensor that holds bytes().
   [[nodiscard]] at::Tensor part(const at::Tensor& memory, const LazyTensor& member) const {
-    const auto backing = std::make_shared<PartOfRun>(
-        memory, member.verbatim()->offset - first->offset, member.nbytes());
-    return tensor_at(backing->bytes.data(), member.sizes(), member.scalar_type(), c10::kCPU,
-                     backing);
+    const auto backing = std::make_shared<PartOfRun>();
+    const c10::Storage storage = sub_storage(
+        memory.storage(), member.verbatim()->offset - first->offset, member.nbytes(), backing);
+    backing->bytes = bytes_of(storage);
+    return view_of(storage, member.scalar_type(), member.sizes());
   }
 };
 

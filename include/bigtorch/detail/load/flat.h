@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "bigtorch/detail/io/allocate.h"
+#include "bigtorch/detail/core/storage.h"
 #include "bigtorch/flat/container.h"
 #include "bigtorch/flat/model.h"
 
@@ -38,9 +38,7 @@ inline constexpr std::int64_t kFlatAlignment = 256;
 }
 
 [[nodiscard]] inline at::Tensor flat_buffer(std::int64_t bytes, c10::Device device) {
-  if (!device.is_cpu()) return allocate_on(device, bytes);
-  const auto memory = std::make_shared<HostMemory>(bytes);
-  return tensor_at(memory->data(), {bytes}, at::kByte, device, std::make_shared<Owned>(memory));
+  return view_of(allocate(device, bytes), at::kByte, {bytes});
 }
 
 /// Copies the tensors into a new buffer on the device of the first. Strides are kept, but for gaps

@@ -1,6 +1,6 @@
 #pragma once
 
-// Carries out a plan: reads the resident set off to the side, then swaps every tensor at once.
+// Carries out a plan: reads the resident weights off to the side, then swaps every tensor at once.
 
 #include <c10/core/DeviceGuard.h>
 
@@ -8,23 +8,15 @@
 #include <unordered_set>
 #include <vector>
 
+#include "bigtorch/detail/core/replace.h"
 #include "bigtorch/detail/io/fill.h"
-#include "bigtorch/detail/io/write.h"
-#include "bigtorch/detail/plan/budgets.h"
-#include "bigtorch/detail/plan/residency.h"
-#include "bigtorch/detail/weight/weight.h"
-#include "bigtorch/module/tensors.h"
+#include "bigtorch/detail/load/held_memory.h"
+#include "bigtorch/detail/load/recurrent.h"
+#include "bigtorch/detail/load/spill.h"
+#include "bigtorch/detail/memory/anchored.h"
 #include "bigtorch/offload/report.h"
 
 namespace bigtorch::detail {
-
-/// What one tie group is to hold.
-struct Incoming {
-  Contents contents{};
-  /// The dtype that ops see, if it is converted at each use.
-  std::optional<at::ScalarType> compute_dtype{};
-  bool mapped = false;
-};
 
 struct InstallOptions {
   /// Without it, disk entries become empty tensors that remember their source, and nothing is
@@ -34,209 +26,223 @@ struct InstallOptions {
   Progress progress{};
 };
 
-/// Whether a read needs a staging buffer on its way.
-[[nodiscard]] inline bool needs_staging(const Contents& contents) {
-  if (!contents.source || contents.source->nbytes() == 0) return false;
-  return contents.dtypes[0] != contents.source->scalar_type() ||
-         (contents.is_in_file() && contents.source->verbatim() == nullptr);
-}
-
 class Installer {
  public:
-  /// `incoming` is by node, for the owner of each tie group.
-  Installer(const ModuleTree& tree, std::vector<Incoming> incoming, Residency plan,
+  /// `weights` is by node, for the owner of each tie group.
+  Installer(const ModuleTree& tree, std::vector<PendingWeight> weights, Residency plan,
             InstallOptions options)
       : tree_(tree),
-        incoming_(std::move(incoming)),
+        owners_(tree.owners()),
+        weights_(std::move(weights)),
         plan_(std::move(plan)),
         options_(std::move(options)),
-        is_streamed_(tree.size()),
-        values_(tree.size()) {
-    for (const auto& cost : plan_.streamed) is_streamed_[cost.node] = true;
+        streamed_(tree.size(), -1),
+        kept_(tree.size()) {
+    for (int i = 0; i < std::ssize(plan_.streamed); ++i) streamed_[plan_.streamed[i].node] = i;
   }
 
-  [[nodiscard]] LoadReport install() && {
-    spill();
-    // Before the resident set can take the last huge pages, without which direct reads are slower.
-    std::optional<Arena> arena;
-    if (!plan_.streamed.empty()) arena.emplace(plan_.main.device(), plan_.window);
-    read();
-    const auto counters = std::make_shared<LiveCounters>();
-    counters->main = plan_.main;
-    counters->bytes_beside_window = plan_.bytes;
-    counters->bytes_beside_window[plan_.main] -= plan_.window;
-    if (arena) stream(std::move(*arena), counters);
+  /// Fills in the report's map, sizes and counters.
+  [[nodiscard]] LoadReport install(LoadReport report = {}) && {
+    spill(tree_, plan_, options_.offload_folder, weights_);
+    for (const int owner : owners_) put_in_memory_order(owner);
+    const std::vector<int> to_read = keep_what_is_in_place();
+    release_old_weights_if_tight();
+    // Pinning opens a context on the current device, which may not be one of the plan's.
+    const c10::DeviceGuard on_main(plan_.main.device());
+    pool_ = std::make_shared<Pool>(plan_);
+    read(to_read);
+    open_window();
 
-    LoadReport report{.device_map = device_map_of(tree_, plan_.placement),
-                      .window_bytes = plan_.window,
-                      .live_counters = counters};
-    for (const int owner : tree_.owners()) {
-      const bool away = is_streamed_[owner] || plan_.placement[owner].is_disk();
-      (away ? report.streamed_bytes : report.resident_bytes) += tree_[owner].bytes();
-      values_[owner] = dress(owner);
-    }
     std::vector<Replacement> replacements;
-    for (const int owner : tree_.owners())
-      replacements.push_back({owner, values_[owner], incoming_[owner].contents.is_new});
-    replace_groups(tree_, replacements);
+    for (const int owner : owners_) {
+      const bool away = is_streamed(owner) || plan_.placement[owner].is_disk();
+      (away ? report.streamed_bytes : report.resident_bytes) += tree_[owner].bytes();
+      replacements.push_back({owner, tensor_for_model(owner), weights_[owner].is_new});
+    }
+    report.device_map = device_map_of(tree_, plan_.placement);
+    report.window_bytes = plan_.window;
+    report.counters = [counters = pool_->counters()] { return counters->snapshot(); };
+    replace_groups(tree_, std::exchange(replacements, {}));
     for (const auto& node : tree_.nodes()) {
       if (options_.dispatch && !node.is_module()) node.tensor.set_requires_grad(false);
     }
+    kept_.clear();
+    flatten_recurrent_layers(tree_);
     return report;
   }
 
  private:
-  /// Writes the disk entries that are in no file yet, to one that has no name.
-  void spill() {
-    std::vector<int> nodes = tree_.owners();
-    std::erase_if(nodes, [&](int i) {
-      const Contents& contents = incoming_[i].contents;
-      return !plan_.placement[i].is_disk() || !contents.source || contents.is_in_file();
-    });
-    if (nodes.empty()) return;
-    if (options_.offload_folder.empty()) {
-      fail("'", tree_[nodes[0]].name,
-           "' is placed on disk but is in no file: give an offload folder");
-    }
-    OutputFile file = OutputFile::anonymous(options_.offload_folder);
-    TensorWriter writer;
-    std::vector<std::int64_t> offsets;
-    for (const int i : nodes) {
-      file.append(std::string(round_up(file.size(), alignment(false)) - file.size(), '\0'));
-      offsets.push_back(file.size());
-      writer.append(file, {{tree_[i].name, incoming_[i].contents}});
-    }
-    const auto source = std::move(file).into_source();
-    for (std::size_t n = 0; n < nodes.size(); ++n) {
-      Contents& contents = incoming_[nodes[n]].contents;
-      contents =
-          Contents::of({contents.dtypes.back(),
-                        {.file = source, .offset = offsets[n], .sizes = tree_[nodes[n]].sizes}});
-    }
-  }
-
+  [[nodiscard]] bool is_streamed(int owner) const { return streamed_[owner] >= 0; }
   [[nodiscard]] bool is_pinned(int owner) const {
-    return is_streamed_[owner] && plan_.main.is_accelerator();
+    return is_streamed(owner) && plan_.main.is_accelerator();
   }
 
-  /// The tensor's data, if that is already where and as the plan wants it.
-  [[nodiscard]] at::Tensor in_place(int owner) const {
-    const Contents& contents = incoming_[owner].contents;
-    if (!contents.source || plan_.placement[owner].is_disk() || is_pinned(owner)) return {};
-    const at::Tensor present = contents.source->in_memory();
-    const bool fits = present.defined() && present.device() == plan_.placement[owner].device() &&
-                      present.scalar_type() == contents.dtypes[0] && present.is_contiguous();
-    return fits ? present : at::Tensor();
+  [[nodiscard]] Shape strides_for(int owner) const {
+    const bool packed = kept_[owner] && kept_[owner]->is_packed();
+    return packed ? dense_strides(tree_[owner].sizes) : kept_strides(tree_[owner].tensor);
   }
 
-  /// The accelerators that some parameter leaves. Its slab is freed only if the others leave it
-  /// too.
-  [[nodiscard]] std::unordered_set<c10::Device> vacated_devices() const {
-    std::unordered_set<c10::Device> devices;
-    for (const int owner : tree_.owners()) {
-      const at::Tensor held = memory_held_by(tree_[owner].tensor);
-      const bool in_slab =
-          tree_[owner].is_parameter() && backing_of(held) != nullptr && !held.is_cpu();
-      if (in_slab && !in_place(owner).defined()) devices.insert(held.device());
+  /// Moves the stored weight to `kept_`, so that nothing else holds the old data.
+  void put_in_memory_order(int owner) {
+    const StoredPtr stored = std::exchange(weights_[owner].stored, nullptr);
+    if (!stored) return;
+    const bool as_it_is = stored->is_packed() || tree_[owner].tensor.is_contiguous();
+    kept_[owner] = std::make_shared<StoredWeight>(
+        as_it_is ? *stored
+                 : StoredWeight::plain(to_memory_order(stored->parts[0].source, strides_for(owner)),
+                                       stored->dtype));
+  }
+
+  /// Whether the data is already where and as the plan wants it.
+  [[nodiscard]] bool is_in_place(int owner) const {
+    if (!kept_[owner] || plan_.placement[owner].is_disk() || is_pinned(owner)) return false;
+    const auto& parts = kept_[owner]->parts;
+    return std::all_of(parts.begin(), parts.end(), [&](const Part& part) {
+      const at::Tensor data = part.source.in_memory();
+      return data.defined() && data.device() == plan_.placement[owner].device() &&
+             data.scalar_type() == part.dtype && data.is_contiguous();
+    });
+  }
+
+  /// Sorts the tensors into those that stay in place and those that leave their memory. Returns the
+  /// ones that must be read into some device's memory.
+  [[nodiscard]] std::vector<int> keep_what_is_in_place() {
+    // A slab is freed only once all its weights have left, so if one does, the others move too.
+    std::unordered_set<c10::Device> vacated;
+    for (const int owner : owners_) {
+      for (const at::Tensor& data : data_held_by(tree_[owner].tensor)) {
+        const bool in_slab =
+            tree_[owner].is_parameter() && !data.is_cpu() && backing_of(data) != nullptr;
+        if (in_slab && !is_in_place(owner)) vacated.insert(data.device());
+      }
     }
-    return devices;
+    std::vector<int> to_read;
+    for (const int owner : owners_) {
+      const Placement& place = plan_.placement[owner];
+      const bool stays = is_in_place(owner) && !vacated.contains(place.device());
+      if (!stays) leaving_.push_back(owner);
+      if (kept_[owner]) (stays || place.is_disk() ? unread_ : to_read).push_back(owner);
+    }
+    return to_read;
   }
 
-  /// Gives a value to each tensor that is kept in some device's memory.
-  void read() {
-    const auto vacated = vacated_devices();
-    std::vector<ReadRequest> orders;
-    std::vector<int> nodes;
-    for (const int owner : tree_.owners()) {
-      const Contents& contents = incoming_[owner].contents;
-      if (!contents.source || plan_.placement[owner].is_disk()) continue;
+  /// The old weights are kept until the new ones are whole, so that a failure changes nothing,
+  /// unless both together would pass a budget.
+  void release_old_weights_if_tight() {
+    constexpr std::int64_t kTolerated = 4 * kMiB;
+    const DeviceBytes old = memory_held_by(tree_, leaving_);
+    const bool tight = std::any_of(old.begin(), old.end(), [&](const auto& held) {
+      const ByteSize* budget = plan_.budgets.find(held.first);
+      return budget != nullptr && held.second + plan_.bytes[held.first] > *budget + kTolerated;
+    });
+    if (!tight) return;
+    std::vector<Replacement> replacements;
+    for (const int owner : leaving_)
+      replacements.push_back({owner, empty_for(owner), weights_[owner].is_new});
+    replace_groups(tree_, replacements);
+  }
+
+  /// From now on, the parts of these tensors are in memory.
+  void read(const std::vector<int>& owners) {
+    Ledger& ledger = pool_->readers().ledger();
+    for (const int owner : unread_)
+      pool_->resident().push_back(ledger.lease(plan_.placement[owner], tree_[owner].bytes()));
+    std::vector<ReadRequest> requests;
+    for (const int owner : owners) {
       const c10::Device device = plan_.placement[owner].device();
-      if (!vacated.contains(device)) values_[owner] = in_place(owner);
-      if (values_[owner].defined()) continue;
-      const bool mapped = incoming_[owner].mapped && device.is_cpu() && !is_pinned(owner);
-      orders.push_back({&tree_[owner].name, contents.source.get(), contents.dtypes[0], device,
-                        is_pinned(owner), mapped, tree_[owner].is_buffer()});
-      nodes.push_back(owner);
+      // The others may be freed by themselves, which a slab would prevent.
+      const bool in_slab =
+          options_.dispatch && tree_[owner].is_parameter() && !is_recurrent(tree_, owner);
+      for (const Part& part : kept_[owner]->parts) {
+        requests.push_back({&tree_[owner].name, &part.source, part.dtype, device, is_pinned(owner),
+                            weights_[owner].mapped && device.is_cpu() && !is_pinned(owner),
+                            in_slab});
+      }
     }
-    // Pinning makes a context on the current device, which may not be one of the plan's.
-    const c10::DeviceGuard on_main(plan_.main.device());
-    const auto tensors = Filler(orders, plan_.staging).fill(options_.progress);
-    for (std::size_t n = 0; n < nodes.size(); ++n) values_[nodes[n]] = tensors[n];
+    const auto tensors =
+        Filler(requests, pool_->readers(), pool_->resident()).fill(options_.progress);
+    auto tensor = tensors.begin();
+    for (const int owner : owners) {
+      kept_[owner] = std::make_shared<StoredWeight>(*kept_[owner]);
+      for (Part& part : kept_[owner]->parts) part.source = LazyTensor(*tensor++);
+    }
   }
 
-  /// Opens the window, and gives each streamed weight its placeholder.
-  void stream(Arena arena, const std::shared_ptr<LiveCounters>& counters) {
-    std::vector<StreamedWeight> weights;
+  void open_window() {
+    if (plan_.streamed.empty()) return;
+    std::deque<StreamedWeight> weights;
     std::int64_t on_disk = 0;
-    for (const auto& cost : plan_.streamed) {
-      Contents& contents = incoming_[cost.node].contents;
-      if (values_[cost.node].defined())
-        contents.source = std::make_shared<LazyTensor>(values_[cost.node]);
-      if (contents.is_in_file()) on_disk += contents.source->nbytes();
-      const LazyTensor& source = *contents.source;
-      weights.push_back({tree_[cost.node].name, source.dim() == 0 ? source.unsqueeze(0) : source,
-                         contents.dtypes[0], cost});
+    for (const WeightCost& cost : plan_.streamed) {
+      if (plan_.placement[cost.node].is_disk()) on_disk += kept_[cost.node]->bytes();
+      weights.push_back({tree_[cost.node].name, with_short_rows(*kept_[cost.node]), cost});
     }
     const bool roomy = less_headroom(available_ram()) > on_disk;
-    const c10::Device device = plan_.main.device();
-    const auto window =
-        std::make_shared<Window>(std::move(weights), std::move(arena),
-                                 Window::Options{device, plan_.staging, roomy}, counters);
-    for (int index = 0; index < std::ssize(plan_.streamed); ++index) {
-      const int node = plan_.streamed[index].node;
-      const auto weight = offloaded(node);
-      weight->window = window;
-      weight->index = index;
-      values_[node] = placeholder(weight, device);
-    }
+    in_window_ = &pool_->window().open(std::move(weights), /*use_page_cache=*/roomy);
   }
 
-  [[nodiscard]] std::shared_ptr<Offloaded> offloaded(int node) const {
-    auto weight = std::make_shared<Offloaded>();
-    weight->name = tree_[node].name;
-    weight->source = incoming_[node].contents.source;
-    weight->dtypes = incoming_[node].contents.dtypes;
-    weight->compute_dtype = incoming_[node].compute_dtype;
-    return weight;
+  /// The tensor that the model gets, with `hollow` behind it.
+  [[nodiscard]] at::Tensor without_data(int owner, const std::shared_ptr<Hollow>& hollow,
+                                        c10::Device device) const {
+    hollow->name = tree_[owner].name;
+    hollow->stored = kept_[owner];
+    hollow->sizes = tree_[owner].sizes;
+    hollow->strides = strides_for(owner);
+    hollow->compute_dtype = weights_[owner].compute_dtype;
+    const at::ScalarType dtype = weights_[owner].visible_dtype();
+    return marked_view(hollow_storage(hollow, byte_size(hollow->sizes, dtype), device), dtype,
+                       hollow->sizes, hollow->strides);
   }
 
-  /// The tensor that the model gets.
-  [[nodiscard]] at::Tensor dress(int owner) const {
+  [[nodiscard]] at::Tensor empty_for(int owner) const {
+    return without_data(owner, std::make_shared<Empty>(), c10::kMeta);
+  }
+
+  [[nodiscard]] at::Tensor tensor_for_model(int owner) const {
     const auto& node = tree_[owner];
-    const Contents& contents = incoming_[owner].contents;
-    if (!values_[owner].defined())
-      return empty_tensor(node.sizes, contents.dtypes.back(), node.name, contents.source);
-    if (is_streamed_[owner]) return values_[owner];
-    at::Tensor value = cast_through(values_[owner], contents.dtypes, node.name);
-    if (!options_.dispatch) return value;
-    if (incoming_[owner].compute_dtype) {
-      const auto weight = offloaded(owner);
-      weight->source = std::make_shared<LazyTensor>(value);
-      weight->dtypes = {value.scalar_type()};
-      weight->held = value;
-      return placeholder(weight, value.device());
+    const Placement& place = plan_.placement[owner];
+    if (!kept_[owner] || (place.is_disk() && !is_streamed(owner))) return empty_for(owner);
+    if (is_streamed(owner) || weights_[owner].compute_dtype || kept_[owner]->codec) {
+      const auto weight = std::make_shared<Offloaded>();
+      weight->pool = pool_;
+      weight->device = (is_streamed(owner) ? plan_.main : place).device();
+      if (is_streamed(owner)) weight->streamed = &(*in_window_)[streamed_[owner]];
+      weight->op_elements = cost_of(tree_, owner, nullptr, true, {}).elements;
+      at::Tensor placeholder = without_data(owner, weight, weight->device);
+      weight->prepare();
+      return placeholder;
     }
-    if (value.is_cpu()) return value;
+    const at::Tensor data = kept_[owner]->parts[0].source.in_memory();
+    const at::Tensor value =
+        data.defined()
+            ? view_of(data.storage(), data.scalar_type(), node.sizes, strides_for(owner),
+                      data.storage_offset())
+            : at::empty(node.sizes, at::TensorOptions(kept_[owner]->dtype).device(place.device()));
+    if (!options_.dispatch || value.is_cpu()) return value;
     if (node.is_parameter()) return anchored(value);
     mark(value);
     return value;
   }
 
   const ModuleTree& tree_;
-  std::vector<Incoming> incoming_;
+  const std::vector<int> owners_;
+  std::vector<PendingWeight> weights_;
   Residency plan_;
   InstallOptions options_;
-  std::vector<bool> is_streamed_;
-  std::vector<at::Tensor> values_;
+  /// By node: its position among the plan's streamed weights, or -1.
+  std::vector<int> streamed_;
+  /// By node: its data, in the order of its memory.
+  std::vector<std::shared_ptr<StoredWeight>> kept_;
+  /// The tensors whose present memory is not reused, and those with data that needs no reading.
+  std::vector<int> leaving_;
+  std::vector<int> unread_;
+  std::shared_ptr<Pool> pool_;
+  const std::deque<StreamedWeight>* in_window_ = nullptr;
 };
 
 /// A plan in which every tensor is simply where it is put, for a model that is not dispatched.
 [[nodiscard]] inline Residency plain_residency(const ModuleTree& tree,
                                                std::vector<Placement> placement) {
-  Residency plan{.staging = kChunkBytes};
-  plan.placement = with_ties_together(tree, std::move(placement));
-  for (const int owner : tree.owners()) plan.bytes[plan.placement[owner]] += tree[owner].bytes();
-  return plan;
+  return {.placement = with_ties_together(tree, std::move(placement)), .staging = kChunkBytes};
 }
 
 }  // namespace bigtorch::detail

@@ -6,54 +6,47 @@
 #include <unordered_map>
 #include <vector>
 
-#include "bigtorch/detail/io/allocate.h"
-#include "bigtorch/detail/io/copier.h"
-#include "bigtorch/detail/memory/predictor.h"
+#include "bigtorch/detail/memory/placed_rows.h"
 
 namespace bigtorch::detail {
 
 /// Some rows of a weight, in an arena or on their way there.
 struct Slot {
-  Rows rows;
+  PlacedRows placed;
   std::int64_t begin = 0;
   std::int64_t end = 0;
-  std::byte* data = nullptr;
-  Copier::Ticket filling;
-  /// Ops that are using it now, and storages that point into it. A storage can outlive its op.
+  Readers::Ticket filling{};
+  /// Ops that are using it now, and loans of it that some tensor still points into. A loan can
+  /// outlive its op, if the op keeps the tensor.
   int running = 0;
   int held = 0;
   bool used = false;
-  /// A prefetch may not replace it before this tick.
+  /// A prefetch may not replace it before the window has served this many ops.
   std::int64_t wanted_until = 0;
   /// On an accelerator, for each stream: the end of the last op that read it.
-  std::unordered_map<c10::Stream, c10::Event> last_reads;
+  std::unordered_map<c10::Stream, std::unique_ptr<Event>> last_reads{};
 
+  [[nodiscard]] const WeightRows& rows() const { return placed.wanted(); }
   [[nodiscard]] bool is_idle() const { return running == 0 && held == 0; }
 };
 
-/// One block of a device's memory, handed out as a ring. It is taken whole and at once, so the
-/// budget is exact and no page is faulted in twice. Not thread-safe.
+/// Divides a range of bytes into slots, which it hands out as a ring. It is not thread-safe.
 class Arena {
  public:
-  Arena(c10::Device device, std::int64_t capacity) : capacity_(capacity) {
-    if (device.is_cpu()) {
-      host_ = std::make_unique<HostMemory>(capacity);
-      base_ = host_->data();
-      for (std::int64_t at = 0; at < capacity; at += kPage) base_[at] = {};
-    } else {
-      device_memory_ = allocate_on(device, capacity);
-      base_ = static_cast<std::byte*>(device_memory_.data_ptr());
-    }
-  }
+  explicit Arena(std::int64_t capacity) : capacity_(capacity) {}
 
-  [[nodiscard]] std::byte* base() const { return base_; }
-  [[nodiscard]] std::int64_t capacity() const { return capacity_; }
-  [[nodiscard]] std::int64_t used() const { return used_; }
+  /// By their start.
   [[nodiscard]] const auto& slots() const { return by_begin_; }
 
-  [[nodiscard]] Slot* find(const Rows& rows) const {
+  [[nodiscard]] Slot* find(const WeightRows& rows) const {
     const auto slot = by_rows_.find(rows);
     return slot == by_rows_.end() ? nullptr : slot->second;
+  }
+
+  /// The slot that the ring will reach next, of which there must be one.
+  [[nodiscard]] Slot& oldest() const {
+    const auto slot = first_past(cursor_);
+    return *(slot == by_begin_.end() ? by_begin_.begin() : slot)->second;
   }
 
   /// The start of the next `bytes` that hold only slots which `may_evict` allows.
@@ -75,25 +68,24 @@ class Arena {
     return slot != by_begin_.end() && slot->first < end ? slot->second.get() : nullptr;
   }
 
-  Slot& add(const Rows& rows, std::int64_t begin, std::int64_t end) {
-    auto slot = std::make_unique<Slot>();
-    slot->rows = rows;
-    slot->begin = begin;
-    slot->end = cursor_ = end;
-    Slot& added = *by_begin_.emplace(begin, std::move(slot)).first->second;
-    used_ += end - begin;
-    by_rows_[rows] = &added;
-    return added;
+  /// No rows lead to the new slot until it is published.
+  Slot& add(PlacedRows placed, std::int64_t begin, std::int64_t end) {
+    check_invariant(end <= capacity_ && first_within(begin, end) == nullptr,
+                    "slots do not overlap");
+    auto slot = std::make_unique<Slot>(Slot{std::move(placed), begin, end});
+    cursor_ = end;
+    return *by_begin_.emplace(begin, std::move(slot)).first->second;
   }
 
+  void publish(Slot& slot) { by_rows_[slot.rows()] = &slot; }
+
   /// The slot stays until it is removed, but is found no more.
-  void disown(const Slot& slot) {
-    if (find(slot.rows) == &slot) by_rows_.erase(slot.rows);
+  void withdraw(const Slot& slot) {
+    if (find(slot.rows()) == &slot) by_rows_.erase(slot.rows());
   }
 
   void remove(const Slot& slot) {
-    disown(slot);
-    used_ -= slot.end - slot.begin;
+    withdraw(slot);
     by_begin_.erase(std::int64_t{slot.begin});
   }
 
@@ -107,14 +99,10 @@ class Arena {
                                                                               : slot;
   }
 
-  std::unique_ptr<HostMemory> host_;
-  at::Tensor device_memory_;
-  std::byte* base_ = nullptr;
   std::int64_t capacity_;
   std::int64_t cursor_ = 0;
-  std::int64_t used_ = 0;
   Slots by_begin_;
-  std::unordered_map<Rows, Slot*, Rows::Hash> by_rows_;
+  std::unordered_map<WeightRows, Slot*, WeightRows::Hash> by_rows_;
 };
 
 }  // namespace bigtorch::detail

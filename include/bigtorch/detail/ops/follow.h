@@ -5,78 +5,71 @@
 // An op then runs where its weight is, and its other inputs are copied there. An op without a
 // weight, such as a residual add, runs where this thread's last weight was.
 
-#include <cstring>
 #include <deque>
 #include <optional>
 
+#include "bigtorch/detail/memory/anchored.h"
+#include "bigtorch/detail/memory/offloaded.h"
 #include "bigtorch/detail/ops/op.h"
-#include "bigtorch/detail/weight/weight.h"
 
 namespace bigtorch::detail {
 
-/// One thread's recent copies, so that a mask or a table is not sent again for every layer.
-class RecentCopies {
+/// One thread's recent copies of CPU tensors, so that a mask is not sent again for every layer. A
+/// copy is reused only while the tensor has the same bytes, since a write through a pointer or
+/// through `data()` shows nowhere else. A tensor on an accelerator is therefore always sent again.
+class RecentUploads {
  public:
   [[nodiscard]] at::Tensor to(const at::Tensor& tensor, c10::Device device) {
-    std::erase_if(copies_, [](const Copy& copy) { return copy.storage.expired(); });
-    // A change shows in a CPU tensor's bytes, even one made through a pointer; else in its version.
-    const bool checkable = tensor.is_cpu() || !tensor.is_inference();
-    const bool plain =
-        tensor.has_storage() && !tensor.requires_grad() && !tensor.is_conj() && !tensor.is_neg();
-    if (device.is_cpu() || !checkable || !plain || span(tensor) > kMostBytes)
-      return tensor.to(device);
+    std::erase_if(uploads_, [](const Upload& upload) { return upload.storage.expired(); });
+    const bool plain = tensor.is_cpu() && tensor.has_storage() && !tensor.requires_grad() &&
+                       !tensor.is_conj() && !tensor.is_neg() && backing_as<Lent>(tensor) == nullptr;
+    if (!plain || bytes(tensor).size() > kMostBytes) return tensor.to(device);
     const c10::Stream stream = current_stream(device);
-    for (const Copy& copy : copies_) {
-      if (copy.stream == stream && copy.is_of(tensor)) return copy.result;
-    }
-    std::erase_if(copies_, [&](const Copy& copy) {
-      return copy.stream == stream && copy.has_view_of(tensor);
+    const auto known = std::find_if(uploads_.begin(), uploads_.end(), [&](const Upload& upload) {
+      return upload.stream == stream &&
+             upload.storage.lock().get() == tensor.storage().unsafeGetStorageImpl() &&
+             same_view(upload.geometry, tensor);
     });
-    if (copies_.size() == kMostCopies) copies_.pop_back();
-    copies_.push_front({tensor.storage().getWeakStorageImpl(),
-                        view_like(tensor, make_storage(nullptr, 0, c10::kMeta, nullptr)),
-                        stamp(tensor), stream, tensor.to(device)});
-    return copies_.front().result;
+    if (known != uploads_.end()) {
+      if (known->bytes == bytes(tensor) &&
+          known->copy.is_inference() == c10::InferenceMode::is_enabled())
+        return known->copy;
+      uploads_.erase(known);
+    }
+    if (uploads_.size() == kMostUploads) uploads_.pop_back();
+    // As lent memory, the copy never reaches the caller, who might change it.
+    const at::Tensor copy = tensor.to(device);
+    uploads_.push_front({tensor.storage().getWeakStorageImpl(),
+                         view_like(tensor, make_storage(nullptr, 0, c10::kMeta, nullptr)),
+                         std::string(bytes(tensor)), stream,
+                         backed_by(std::make_shared<Lent>(), copy)});
+    return uploads_.front().copy;
   }
 
  private:
-  static constexpr std::size_t kMostCopies = 8;
-  static constexpr std::int64_t kMostBytes = 64 * kMiB;
+  static constexpr std::size_t kMostUploads = 8;
+  static constexpr std::size_t kMostBytes = 64 * kMiB;
 
-  [[nodiscard]] static std::int64_t span(const at::Tensor& tensor) {
-    return extent(tensor.sizes(), tensor.strides()) * tensor.element_size();
-  }
-
-  [[nodiscard]] static std::string stamp(const at::Tensor& tensor) {
-    if (!tensor.is_cpu()) return std::to_string(tensor._version());
-    return tensor.numel() == 0
-               ? ""
-               : std::string(static_cast<const char*>(tensor.const_data_ptr()), span(tensor));
-  }
-
-  struct Copy {
+  struct Upload {
     WeakStorage storage;
     at::Tensor geometry;
-    std::string stamp;
+    std::string bytes;
     c10::Stream stream;
-    at::Tensor result;
-
-    [[nodiscard]] bool has_view_of(const at::Tensor& tensor) const {
-      return storage.lock().get() == tensor.storage().unsafeGetStorageImpl() &&
-             same_view(geometry, tensor);
-    }
-    [[nodiscard]] bool is_of(const at::Tensor& tensor) const {
-      return has_view_of(tensor) && result.is_inference() == c10::InferenceMode::is_enabled() &&
-             stamp == RecentCopies::stamp(tensor);
-    }
+    at::Tensor copy;
   };
 
-  std::deque<Copy> copies_;
+  [[nodiscard]] static std::string_view bytes(const at::Tensor& tensor) {
+    return {static_cast<const char*>(tensor.const_data_ptr()),
+            extent(tensor.sizes(), tensor.strides()) * tensor.itemsize()};
+  }
+
+  std::deque<Upload> uploads_;
 };
 
 struct ThreadPosition {
+  /// Where this thread's last weight was.
   std::optional<c10::Device> device;
-  RecentCopies copies;
+  RecentUploads uploads;
 };
 
 [[nodiscard]] inline ThreadPosition& thread_position() {
@@ -93,16 +86,15 @@ struct ThreadPosition {
   call.each_written([&](const at::Tensor& t) { written = written.value_or(t.device()); });
   if (written) return written;
   auto& last = thread_position().device;
-  const at::Tensor weight = call.find([](const at::Tensor& t) {
-    return backing_as<Anchored>(t) != nullptr || backing_as<Offloaded>(t) != nullptr;
-  });
+  const at::Tensor weight = call.find(
+      [](const at::Tensor& t) { return backing_as<Anchored>(t) != nullptr || is_placeholder(t); });
   if (weight.defined()) return last = weight.device();
   const bool here = call.find([&](const at::Tensor& t) { return t.device() == last; }).defined();
   return here ? last : accelerated.device();
 }
 
 inline void move_inputs(const Call& call, c10::Device device) {
-  if (call.name() == "copy_" || call.name() == "_to_copy") return;
+  if (call.traits().copies) return;
   const auto stays = [&](const at::Tensor& tensor) {
     const bool scalar = tensor.is_cpu() && tensor.dim() == 0 &&
                         (call.traits().pointwise || is_wrapped_number(tensor));
@@ -111,13 +103,23 @@ inline void move_inputs(const Call& call, c10::Device device) {
   if (!call.find(std::not_fn(stays)).defined()) return;
   const Unintercepted plain;
   for (std::size_t i = 0; i < call.size(); ++i) {
-    const std::string& name = call.argument_name(i);
-    const bool read_on_host = name == "batch_sizes" || name.ends_with("lengths");
-    if (call.traits().writes[i] || read_on_host) continue;
+    if (call.writes(i) || call.traits().read_on_host[i]) continue;
     map_tensors(call[i], [&](const at::Tensor& tensor) {
-      return stays(tensor) ? tensor : thread_position().copies.to(tensor, device);
+      return stays(tensor) ? tensor : thread_position().uploads.to(tensor, device);
     });
   }
+}
+
+/// Marks the results that are on an accelerator. A parameter that Module::to has cast there stays a
+/// weight that ops follow.
+inline void follow_results(Call& call, c10::Device device, bool copies_anchor) {
+  call.map([&](const at::Tensor& result) {
+    // An anchor is a new tensor, which autograd would not know.
+    if (copies_anchor && result.device() == device && !result.requires_grad())
+      return anchored(result);
+    if (!result.is_cpu() && !result.is_meta() && !is_marked(result)) mark(result);
+    return result;
+  });
 }
 
 }  // namespace bigtorch::detail

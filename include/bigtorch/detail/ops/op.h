@@ -3,6 +3,7 @@
 // An intercepted op and its arguments. See Note [Interception].
 
 #include <algorithm>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -15,10 +16,18 @@ namespace bigtorch::detail {
 struct OpTraits {
   explicit OpTraits(const c10::OperatorHandle& op) {
     const auto& schema = op.schema();
-    name = schema.name().starts_with("aten::") ? schema.name().substr(6) : schema.name();
+    const bool is_aten = schema.name().starts_with("aten::");
+    name = is_aten ? schema.name().substr(6) : schema.name();
     for (const auto& argument : schema.arguments()) {
+      const std::string& word = argument.name();
+      if (word == "training" || word == "use_input_stats") training = writes.size();
       writes.push_back(argument.alias_info() != nullptr && argument.alias_info()->isWrite());
+      statistics.push_back(is_aten && (word == "running_mean" || word == "running_var"));
+      read_on_host.push_back(word == "batch_sizes" || word.ends_with("lengths"));
     }
+    always_trains =
+        name == "batch_norm_update_stats" || name.starts_with("batch_norm_gather_stats");
+    copies = name == "copy_" || name == "_to_copy";
     mutates = std::find(writes.begin(), writes.end(), true) != writes.end();
     in_place = mutates && writes[0] && name.ends_with('_') && schema.returns().size() == 1;
     const bool aliases = !schema.returns().empty() && schema.returns()[0].alias_info() != nullptr;
@@ -26,13 +35,24 @@ struct OpTraits {
     reshapes_in_place = op.hasTag(at::Tag::inplace_view);
     random = op.hasTag(at::Tag::nondeterministic_seeded);
     pointwise = op.hasTag(at::Tag::pointwise);
-    reads_no_data = name.ends_with("_like") || name.starts_with("new_") ||
+    reads_no_data =
+        is_aten && (name.ends_with("_like") || name.starts_with("new_") ||
                     name.starts_with("sym_") || name == "size" || name == "stride" ||
-                    name == "is_same_size" || name == "result_type" || name == "is_set_to";
+                    name == "is_same_size" || name == "result_type" || name == "is_set_to");
   }
 
   std::string name;
+  /// For each argument, whether the schema says that the op writes to it.
   std::vector<bool> writes;
+  /// Norms write to their running statistics in training, though their schemas do not say so. The
+  /// argument `training`, if there is one, tells whether a call trains.
+  std::vector<bool> statistics;
+  std::optional<std::size_t> training;
+  bool always_trains;
+  /// For each argument, whether it must stay on the CPU wherever the op runs.
+  std::vector<bool> read_on_host;
+  /// It copies between devices by itself.
+  bool copies;
   bool mutates;
   bool in_place;
   /// A view, or an op such as `reshape` that decides for itself and copies through other ops.
@@ -92,7 +112,7 @@ class Call {
   }
 
   /// Null if the op has no such argument.
-  [[nodiscard]] const c10::IValue* argument(std::string_view name) const {
+  [[nodiscard]] c10::IValue* argument(std::string_view name) const {
     for (std::size_t i = 0; i < size(); ++i) {
       if (argument_name(i) == name) return &(*this)[i];
     }
@@ -104,10 +124,15 @@ class Call {
     for (std::size_t i = 0; i < size(); ++i) for_each_tensor((*this)[i], visit);
   }
 
+  [[nodiscard]] bool writes(std::size_t i) const {
+    if (!traits_.statistics[i] || traits_.writes[i]) return traits_.writes[i];
+    return traits_.training ? (*this)[*traits_.training].toBool() : traits_.always_trains;
+  }
+
   template <class Visit>
   void each_written(const Visit& visit) const {
     for (std::size_t i = 0; i < size(); ++i) {
-      if (traits_.writes[i]) for_each_tensor((*this)[i], visit);
+      if (writes(i)) for_each_tensor((*this)[i], visit);
     }
   }
 

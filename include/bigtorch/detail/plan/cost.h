@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "bigtorch/detail/core/system.h"
+#include "bigtorch/detail/plan/footprint.h"
 #include "bigtorch/module/tree.h"
 
 namespace bigtorch::detail {
@@ -14,31 +14,28 @@ namespace bigtorch::detail {
 /// Up to this size a tensor is a bias or a norm: it costs more to fetch than to keep.
 inline constexpr std::int64_t kSmallBytes = 64 * kKiB;
 
-/// The most that `bytes` take in a window, where direct reads decide the address.
-[[nodiscard]] constexpr std::int64_t window_footprint(std::int64_t bytes, bool on_accelerator) {
-  const std::int64_t aligned = round_up(bytes, alignment(on_accelerator));
-  return aligned + (!on_accelerator && bytes >= kDirectReadBytes ? kPage : 0);
-}
-
-/// The same for some rows of a weight, which may start anywhere.
-[[nodiscard]] constexpr std::int64_t slice_footprint(std::int64_t bytes, bool on_accelerator) {
-  return window_footprint(bytes, on_accelerator) + alignment(on_accelerator);
-}
-
 /// In the order in which they deserve to be resident.
 enum class Use : std::uint8_t { kEveryPass, kExpert, kLookup };
 
 struct WeightCost {
   int node = 0;
+  /// What it takes when it is resident on the main device.
   std::int64_t bytes = 0;
   Use use = Use::kEveryPass;
-  /// The expert that it belongs to, or -1.
-  int branch = -1;
-  /// Ops take one row of it at a time: an embedding table, or stacked experts.
+  /// The node of the expert that it belongs to, or -1.
+  int expert = -1;
+  /// Ops take one index of its first dimension at a time: an embedding, or stacked experts.
   bool by_row = false;
-  /// Window bytes for an op that uses it, and the least with which that op can run at all.
+  /// The window that lets an op on it run whole, and the least with which that op runs at all.
   std::int64_t need = 0;
   std::int64_t least = 0;
+  /// The window for an op that takes more than is likely: all its rows, or all its module's
+  /// weights.
+  std::int64_t wish = 0;
+  /// The elements that an op on it takes, with those of a bias or the like.
+  std::int64_t elements = 0;
+  /// Whether ops on it can go by blocks of rows.
+  bool divisible = false;
   /// It cannot be streamed.
   bool fixed = false;
 };
@@ -56,51 +53,76 @@ struct WeightCost {
   return -1;
 }
 
-/// Window bytes for the tensors that the same op takes: a bias or statistics, or all the other
-/// weights of a recurrent layer.
-[[nodiscard]] inline std::int64_t companions(const ModuleTree& tree, int tensor, bool recurrent,
-                                             bool on_accelerator) {
-  constexpr int kReach = 3;
-  const int parent = tree[tensor].parent;
-  const int first = recurrent ? parent + 1 : std::max(parent + 1, tensor - kReach);
-  const int end = recurrent ? tree[parent].end : std::min(tree[parent].end, tensor + kReach + 1);
-  std::int64_t bytes = 0;
-  for (int i = first; i < end; ++i) {
-    if (i == tensor || tree[i].parent != parent || tree[i].is_module()) continue;
-    if (recurrent || tree[i].sizes.size() == 1) {
-      bytes += window_footprint(tree[i].bytes(), on_accelerator);
-    }
-  }
-  return bytes;
+/// A class's name is only a hint for the plan: a wrong guess changes no result.
+[[nodiscard]] inline bool is_recurrent(const ModuleTree& tree, int tensor) {
+  const std::string& owner = tree[tree[tensor].parent].class_name;
+  return owner.starts_with("LSTM") || owner.starts_with("GRU") || owner.starts_with("RNN");
 }
 
-[[nodiscard]] inline WeightCost cost_of(const ModuleTree& tree, int tensor, bool on_accelerator,
+/// Visits the tensors that an op is likely to take with this one. Unless that is all its siblings,
+/// they are the near ones that hold one value for each channel, such as a bias, statistics or the
+/// scale of a weight norm.
+template <class Visit>
+void for_each_companion(const ModuleTree& tree, int tensor, bool all, const Visit& visit) {
+  constexpr int kReach = 3;
+  const int parent = tree[tensor].parent;
+  const int first = all ? parent + 1 : std::max(parent + 1, tensor - kReach);
+  const int end = all ? tree[parent].end : std::min(tree[parent].end, tensor + kReach + 1);
+  for (int i = first; i < end; ++i) {
+    if (i == tensor || tree[i].parent != parent || tree[i].is_module()) continue;
+    const Shape& sizes = tree[i].sizes;
+    if (all || std::count(sizes.begin(), sizes.end(), 1) + 1 >= std::ssize(sizes)) visit(tree[i]);
+  }
+}
+
+/// `stored` is null in a plan from a checkpoint's names, where every weight is plain.
+[[nodiscard]] inline WeightCost cost_of(const ModuleTree& tree, int tensor,
+                                        const StoredWeight* stored, bool on_accelerator,
                                         const std::vector<std::string>& expert_modules) {
   const auto& node = tree[tensor];
-  const std::string& owner = tree[node.parent].class_name;
+  WeightCost cost{.node = tensor, .bytes = node.bytes()};
+  if (cost.bytes == 0) return cost;
   const auto group = tree.group(tensor);
   const bool lookup = std::all_of(group.begin(), group.end(), [&](int i) {
     return tree[tree[i].parent].class_name.starts_with("Embedding") && node.sizes.size() == 2 &&
            last_component(tree[i].name) == "weight";
   });
-  const bool recurrent =
-      owner.starts_with("LSTM") || owner.starts_with("GRU") || owner.starts_with("RNN");
-
-  WeightCost cost{.node = tensor, .bytes = node.bytes()};
-  cost.fixed = cost.bytes == 0;
-  if (cost.fixed) return cost;
-  cost.branch = expert_of(tree, tensor, expert_modules);
-  if (cost.branch >= 0) cost.use = Use::kExpert;
+  cost.expert = expert_of(tree, tensor, expert_modules);
+  if (cost.expert >= 0) cost.use = Use::kExpert;
   if (lookup) cost.use = Use::kLookup;
-  cost.by_row = lookup || (cost.branch == tensor && node.sizes.size() == 3);
+  cost.by_row = lookup || (cost.expert == tensor && node.sizes.size() == 3);
 
-  const std::int64_t row =
-      slice_footprint(cost.bytes / (node.sizes.empty() ? 1 : node.sizes[0]), on_accelerator);
-  const std::int64_t whole = window_footprint(cost.bytes, on_accelerator);
-  cost.need = cost.by_row ? row : whole + companions(tree, tensor, recurrent, on_accelerator);
-  cost.least = node.sizes.size() == 2 && !recurrent ? std::min(row, cost.need) : cost.need;
-  if (on_accelerator) cost.bytes = whole;
+  const std::int64_t slices = node.sizes.empty() ? 1 : node.sizes[0];
+  std::int64_t slice = footprint(cost.bytes / slices, on_accelerator, /*whole=*/false);
+  cost.wish = footprint(cost.bytes, on_accelerator);
+  if (stored != nullptr && stored->is_packed()) {
+    slice = footprint(*stored, {0, std::max<std::int64_t>(stored->all_rows().end / slices, 1)},
+                      on_accelerator);
+    cost.wish = footprint(*stored, stored->all_rows(), on_accelerator);
+  }
+  if (on_accelerator) cost.bytes = cost.wish;
+  // Such a layer hands all its weights to one op.
+  const bool with_all =
+      is_recurrent(tree, tensor) || tree[node.parent].class_name.ends_with("Norm");
+  cost.need = cost.wish;
+  cost.elements = c10::multiply_integers(node.sizes);
+  for_each_companion(tree, tensor, with_all, [&](const ModuleTree::Node& other) {
+    cost.need += footprint(other.bytes(), on_accelerator);
+    cost.elements += round_up(c10::multiply_integers(other.sizes), alignment(on_accelerator));
+  });
+  cost.divisible = node.sizes.size() == 2 && !with_all;
+  if (cost.by_row) cost.need = slice;
+  cost.least = cost.divisible ? std::min(slice, cost.need) : cost.need;
   return cost;
+}
+
+/// The memory in which an op decodes a weight to values of that dtype.
+[[nodiscard]] inline std::int64_t decoding_need(const ModuleTree::Node& node,
+                                                const WeightCost& cost, at::ScalarType dtype) {
+  const std::int64_t whole = cost.elements * dtype_byte_size(dtype);
+  if (!cost.divisible && !cost.by_row) return decoding_footprint(whole);
+  const std::int64_t slice = byte_size(at::IntArrayRef(node.sizes).slice(1), dtype);
+  return decoding_footprint(std::max(slice, std::min(whole, kDecodedBlockBytes)));
 }
 
 }  // namespace bigtorch::detail

@@ -7,12 +7,13 @@
 #include <map>
 #include <optional>
 #include <set>
-#include <unordered_set>
+#include <unordered_map>
 #include <vector>
 
 #include "bigtorch/detail/plan/balance.h"
 #include "bigtorch/detail/plan/sequential.h"
 #include "bigtorch/detail/plan/spread.h"
+#include "bigtorch/detail/weight/pending.h"
 #include "bigtorch/plan/strategy.h"
 
 namespace bigtorch::detail {
@@ -27,13 +28,6 @@ struct PlanRequest {
   std::optional<Placement> main_device{};
   /// Weights placed on the CPU are offloaded even if the CPU is the main device.
   bool offload_cpu = false;
-  /// The nodes that cannot be streamed, and those that the CPU uses at no cost.
-  std::unordered_set<int> fixed{};
-  std::unordered_set<int> mapped{};
-  /// Some weight is cast or rearranged on its way in.
-  bool converts = false;
-  /// Bytes that each computing device keeps for compute_dtype.
-  std::int64_t scratch = 0;
   std::int64_t min_window = 0;
 };
 
@@ -48,6 +42,11 @@ struct Residency {
   std::int64_t staging = 0;
   /// All that the library holds on each device: weights, window, staging and scratch.
   DeviceBytes bytes{};
+  /// The part of that which is not weights.
+  DeviceBytes working_bytes{};
+  /// The budgets, and the room that each leaves for scratch memory.
+  MaxMemory budgets{};
+  DeviceBytes scratch_room{};
 };
 
 /// Puts each tie group on the fastest of its members' devices.
@@ -63,14 +62,21 @@ struct Residency {
 
 class ResidencyPlanner {
  public:
-  ResidencyPlanner(const ModuleTree& tree, PlanRequest request)
-      : tree_(tree), request_(std::move(request)), budgets_(request_.max_memory) {}
+  /// `weights` is by node, and the tree has their sizes.
+  ResidencyPlanner(const ModuleTree& tree, const std::vector<PendingWeight>& weights,
+                   PlanRequest request)
+      : tree_(tree),
+        weights_(weights),
+        request_(std::move(request)),
+        budgets_(request_.max_memory) {
+    for (const int owner : tree_.owners()) note_buffers_for(owner);
+  }
 
   [[nodiscard]] Residency plan() {
     using Strategy = DeviceMapOption::Strategy;
     Residency result;
     if (const auto& map = request_.device_map.map()) {
-      result = settle(resolve(tree_, *map), request_.main_device);
+      result = size_window(resolve(tree_, *map), request_.main_device);
     } else if (request_.device_map.strategy() == Strategy::kAuto) {
       result = spread();
     } else {
@@ -100,15 +106,38 @@ class ResidencyPlanner {
     return std::nullopt;
   }
 
+  [[nodiscard]] WeightCost cost(int owner, Placement device) const {
+    const PendingWeight& weight = weights_[owner];
+    WeightCost cost = cost_of(tree_, owner, weight.stored.get(), device.is_accelerator(),
+                              request_.expert_modules);
+    if (weight.mapped && device.is_cpu()) cost.bytes = 0;
+    cost.fixed = cost.bytes == 0 || weight.fixed;
+    return cost;
+  }
+
   [[nodiscard]] Costs costs(Placement main) const {
     Costs result;
+    std::unordered_map<int, std::int64_t> module_wishes;
     for (const int owner : tree_.owners()) {
-      auto& cost = result.emplace_back(
-          cost_of(tree_, owner, main.is_accelerator(), request_.expert_modules));
-      if (request_.mapped.contains(owner) && main.is_cpu()) cost.bytes = 0;
-      cost.fixed = cost.bytes == 0 || request_.fixed.contains(owner);
+      const WeightCost& added = result.emplace_back(cost(owner, main));
+      if (!added.by_row && !added.fixed) module_wishes[tree_[owner].parent] += added.wish;
+    }
+    for (WeightCost& cost : result) {
+      if (!cost.by_row) cost.wish = module_wishes[tree_[cost.node].parent];
     }
     return result;
+  }
+
+  void note_buffers_for(int owner) {
+    const PendingWeight& weight = weights_[owner];
+    if (!weight.stored || tree_[owner].bytes() == 0) return;
+    const auto& parts = weight.stored->parts;
+    stages_ = stages_ || !tree_[owner].tensor.is_contiguous() ||
+              std::any_of(parts.begin(), parts.end(), std::mem_fn(&Part::needs_staging));
+    if (!weight.is_encoded()) return;
+    // With an accelerator's alignment, which is the wider.
+    const std::int64_t need = decoding_need(tree_[owner], cost(owner, 0), weight.visible_dtype());
+    scratch_ = std::max({scratch_, need, request_.min_window});
   }
 
   /// A sixteenth of the tightest budget, shared by the readers.
@@ -124,16 +153,19 @@ class ResidencyPlanner {
     return std::max<std::int64_t>(round_down(each, 64), 16);
   }
 
+  [[nodiscard]] std::int64_t scratch_on(Placement device, bool uses_accelerator) const {
+    return device.is_accelerator() || !uses_accelerator ? scratch_ : 0;
+  }
+
   /// What a device needs beside weights and the window.
   [[nodiscard]] std::int64_t overhead(Placement device, bool uses_accelerator) const {
-    const bool stages = request_.converts || (device.is_cpu() && uses_accelerator);
-    const bool computes = device.is_accelerator() || !uses_accelerator;
-    return (stages ? staging_ * kReaders : 0) + (computes ? request_.scratch : 0);
+    const bool stages = stages_ || (device.is_cpu() && uses_accelerator);
+    return (stages ? staging_ * kReaders : 0) + scratch_on(device, uses_accelerator);
   }
 
   /// Counts the bytes on each device, and sizes the window in the room that is left.
-  [[nodiscard]] Residency settle(std::vector<Placement> placement,
-                                 std::optional<Placement> main_device) const {
+  [[nodiscard]] Residency size_window(std::vector<Placement> placement,
+                                      std::optional<Placement> main_device) const {
     Residency plan;
     placement = with_ties_together(tree_, std::move(placement));
     for (const int owner : tree_.owners()) plan.main = std::min(plan.main, placement[owner]);
@@ -147,23 +179,33 @@ class ResidencyPlanner {
       const bool offloaded =
           where.is_disk() || (where.is_cpu() && (!plan.main.is_cpu() || request_.offload_cpu));
       if (offloaded && !cost.fixed) plan.streamed.push_back(cost);
-      const bool padded = where.is_accelerator() || plan.main.is_cpu();
-      plan.bytes[where] += padded ? cost.bytes : tree_[cost.node].bytes();
+      const bool as_on_main = plan.main.is_accelerator() == where.is_accelerator();
+      plan.bytes[where] += as_on_main               ? cost.bytes
+                           : where.is_accelerator() ? this->cost(cost.node, where).bytes
+                                                    : tree_[cost.node].bytes();
       for (const int i : tree_.group(cost.node)) placement[i] = where;
     }
     plan.placement = std::move(placement);
     plan.bytes.try_emplace(plan.main);
     plan.bytes.try_emplace(Placement::cpu());
-    for (auto& [device, bytes] : plan.bytes) {
-      if (!device.is_disk()) bytes += overhead(device, uses_accelerator);
-    }
-    if (plan.streamed.empty()) return plan;
-
-    const std::int64_t room = budget(plan.main) - plan.bytes[plan.main];
-    const WindowRange range = window_range(plan.streamed, room, plan.main.is_accelerator());
-    plan.window = std::max({std::min(range.ample, room), range.least, request_.min_window});
-    plan.bytes[plan.main] += plan.window;
+    add_working_memory(plan, uses_accelerator);
     return plan;
+  }
+
+  void add_working_memory(Residency& plan, bool uses_accelerator) const {
+    for (auto& [device, bytes] : plan.bytes) {
+      if (device.is_disk()) continue;
+      std::int64_t& working = plan.working_bytes[device] = overhead(device, uses_accelerator);
+      if (device == plan.main && !plan.streamed.empty()) {
+        const std::int64_t room = budget(device) - bytes - working;
+        const WindowRange range = window_range(plan.streamed, room);
+        plan.window = std::max({std::min(range.ample, room), range.least, request_.min_window});
+        working += plan.window;
+      }
+      bytes += working;
+      plan.scratch_room[device] = budget(device) - bytes + scratch_on(device, uses_accelerator);
+    }
+    plan.budgets = budgets_;
   }
 
   /// The "auto" strategy. See Note [Resident set].
@@ -188,9 +230,9 @@ class ResidencyPlanner {
       const double share = static_cast<double>(room(gpus.back())) / all_room;
       put(take_last(left, share, room(gpus.back())), gpus.back());
     }
-    put(take_resident(left, room(main), request_.min_window, main.is_accelerator()), main);
+    put(take_resident(left, room(main), request_.min_window), main);
     if (main.is_accelerator()) put(take_evenly(left, room(Placement::cpu())), Placement::cpu());
-    return settle(std::move(placement), main);
+    return size_window(std::move(placement), main);
   }
 
   /// Takes whole modules from the end, until they are `share` of the bytes or fill `room`.
@@ -226,10 +268,9 @@ class ResidencyPlanner {
                           .low_zero = strategy == Strategy::kBalancedLow0});
     }
     for (std::int64_t step = 1;; step *= 2) {
-      Residency plan = settle(resolve(tree_, SequentialPlanner(tree_, options).plan()), {});
-      const bool on_gpu = plan.main.is_accelerator();
+      Residency plan = size_window(resolve(tree_, SequentialPlanner(tree_, options).plan()), {});
       const std::int64_t lacking =
-          window_range(plan.streamed, budget(plan.main), on_gpu).whole - plan.window;
+          window_range(plan.streamed, budget(plan.main)).whole - plan.window;
       const auto device = lacking > 0 ? plan.main : over_budget(plan);
       const ByteSize* allowed = device ? options.max_memory.find(*device) : nullptr;
       if (allowed == nullptr || device->is_disk() || *allowed == 0) return plan;
@@ -239,9 +280,14 @@ class ResidencyPlanner {
   }
 
   const ModuleTree& tree_;
+  const std::vector<PendingWeight>& weights_;
   PlanRequest request_;
   MaxMemory budgets_;
   std::int64_t staging_ = staging_each();
+  /// Whether some weight is cast or rearranged on its way in.
+  bool stages_ = false;
+  /// The most that an op needs to decode its weights.
+  std::int64_t scratch_ = 0;
 };
 
 [[nodiscard]] inline DeviceMap device_map_of(const ModuleTree& tree,

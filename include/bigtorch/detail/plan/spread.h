@@ -87,16 +87,14 @@ struct WindowRange {
   std::int64_t ample = 0;
 };
 
-[[nodiscard]] inline WindowRange window_range(const Costs& streamed, std::int64_t room,
-                                              bool on_accelerator) {
-  // A table that is cheap to hold gets room, in case an op takes all of it.
+[[nodiscard]] inline WindowRange window_range(const Costs& streamed, std::int64_t room) {
+  // A wish is granted if it costs little.
   const std::int64_t cheap = std::clamp(room / 8, std::min(room, 16 * kMiB), 128 * kMiB);
   WindowRange range;
   for (const auto& cost : streamed) {
     range.least = std::max(range.least, cost.least);
     if (cost.need <= room) range.whole = std::max(range.whole, cost.need);
-    const std::int64_t table = window_footprint(cost.bytes, on_accelerator);
-    if (cost.by_row && table <= cheap) range.ample = std::max(range.ample, table);
+    if (cost.wish <= cheap) range.ample = std::max(range.ample, cost.wish);
   }
   range.whole = std::max(range.whole, range.least);
   const std::int64_t deep = std::max(range.whole + 2 * typical_need(streamed), 4 * kMiB);
@@ -134,8 +132,7 @@ struct WindowRange {
 }
 
 /// Takes out of `costs` what stays on a device with `room` bytes, leaving space for a window.
-[[nodiscard]] inline Costs take_resident(Costs& costs, std::int64_t room, std::int64_t min_window,
-                                         bool on_accelerator) {
+[[nodiscard]] inline Costs take_resident(Costs& costs, std::int64_t room, std::int64_t min_window) {
   if (total_bytes(costs) <= room) return std::exchange(costs, {});
   Costs resident;
   move_where(costs, resident, [](const WeightCost& cost) { return cost.fixed; });
@@ -143,7 +140,7 @@ struct WindowRange {
   const Costs outliers = take_outliers(costs, room, min_window);
   room -= total_bytes(outliers);
 
-  const WindowRange range = window_range(costs, room, on_accelerator);
+  const WindowRange range = window_range(costs, room);
   const std::int64_t whole = std::max(range.whole, min_window);
   const std::int64_t small = bytes_where(costs, [](const WeightCost& cost) {
     return cost.use == Use::kEveryPass && cost.bytes <= kSmallBytes;

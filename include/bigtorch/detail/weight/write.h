@@ -8,20 +8,20 @@
 #include <vector>
 
 #include "bigtorch/checkpoint/save.h"
-#include "bigtorch/detail/io/allocate.h"
-#include "bigtorch/detail/io/copier.h"
-#include "bigtorch/detail/weight/contents.h"
+#include "bigtorch/detail/io/alignment.h"
+#include "bigtorch/detail/io/readers.h"
+#include "bigtorch/detail/weight/pending.h"
 
 namespace bigtorch::detail {
 
 /// A tensor to write.
 struct Outgoing {
   std::string name;
-  Contents contents;
+  Part values;
 
-  [[nodiscard]] at::ScalarType dtype() const { return contents.dtypes.back(); }
-  [[nodiscard]] at::IntArrayRef sizes() const { return contents.source->sizes(); }
-  [[nodiscard]] std::int64_t bytes() const { return byte_size(sizes(), dtype()); }
+  [[nodiscard]] at::ScalarType dtype() const { return values.dtype; }
+  [[nodiscard]] at::IntArrayRef sizes() const { return values.source.sizes(); }
+  [[nodiscard]] std::int64_t bytes() const { return values.bytes(); }
 };
 
 using Metadata = std::map<std::string, std::string>;
@@ -34,49 +34,50 @@ using Metadata = std::map<std::string, std::string>;
 [[nodiscard]] std::string offload_index(const std::vector<Outgoing>& tensors);
 
 [[nodiscard]] inline Outgoing outgoing(const std::string& name, const at::Tensor& tensor) {
-  Contents contents = contents_of(tensor);
-  if (!contents.source) fail("'", name, "' has no data: it is on the meta device");
-  return {name, std::move(contents)};
+  const StoredPtr stored = present_weight(tensor).stored;
+  if (!stored) fail("'", name, "' has no data: it is on the meta device");
+  return {name, values_of(*stored, name)};
 }
 
 class TensorWriter {
  public:
-  explicit TensorWriter(Progress progress = {}, std::int64_t total = 0)
-      : progress_(std::move(progress)), total_(total) {}
+  /// It holds at most two slabs of `slab_bytes` for each reader.
+  explicit TensorWriter(Progress progress = {}, std::int64_t total = 0,
+                        std::int64_t slab_bytes = kChunkBytes)
+      : progress_(std::move(progress)), total_(total), slab_bytes_(slab_bytes) {}
 
   void append(OutputFile& file, const std::vector<Outgoing>& tensors) {
     for (const auto& tensor : tensors) {
-      for_each_slab(tensor.sizes(), tensor.dtype(), kChunkBytes, [&](const auto& cut) {
-        if (ahead_.size() == kReaders) write_first(file);
-        ahead_.push_back(begin_slab(tensor, cut(*tensor.contents.source)));
-      });
+      for_each_slab(tensor.sizes(), tensor.dtype(), std::max(slab_bytes_, 64 * kKiB),
+                    [&](const auto& cut) {
+                      if (ahead_.size() == kReaders) write_first(file);
+                      ahead_.push_back(begin_slab(tensor, cut(tensor.values.source)));
+                    });
     }
     while (!ahead_.empty()) write_first(file);
   }
 
  private:
   struct Slab {
-    const Outgoing* tensor;
     at::Tensor data;
-    Copier::Ticket filling;
+    Readers::Ticket filling;
   };
 
   Slab begin_slab(const Outgoing& tensor, const LazyTensor& part) {
-    const at::ScalarType dtype = tensor.contents.dtypes[0];
+    const at::ScalarType dtype = tensor.dtype();
     const at::Tensor memory = part.in_memory();
     if (memory.defined() && memory.is_cpu() && memory.is_contiguous() &&
         memory.scalar_type() == dtype) {
-      return {&tensor, memory, nullptr};
+      return {memory, nullptr};
     }
     const at::Tensor data = allocate_for(part, dtype);
-    return {&tensor, data, copier_.start(tensor.name, part, data)};
+    return {data, readers_.start(tensor.name, {{part, data}}, {})};
   }
 
   void write_first(OutputFile& file) {
     const Slab& slab = ahead_.front();
-    if (slab.filling) copier_.wait(slab.filling);
-    const at::Tensor data =
-        cast_through(slab.data, slab.tensor->contents.dtypes, slab.tensor->name);
+    if (slab.filling) readers_.wait(slab.filling);
+    const at::Tensor& data = slab.data;
     file.append({static_cast<const std::byte*>(data.const_data_ptr()), data.nbytes()});
     done_ += static_cast<std::int64_t>(data.nbytes());
     ahead_.pop_front();
@@ -85,9 +86,10 @@ class TensorWriter {
 
   Progress progress_;
   std::int64_t total_;
+  std::int64_t slab_bytes_;
   std::int64_t done_ = 0;
   std::deque<Slab> ahead_;
-  Copier copier_{kChunkBytes};
+  Readers readers_{std::make_shared<Ledger>(), slab_bytes_};
 };
 
 inline void write_safetensors(OutputFile file, std::vector<Outgoing> tensors,
@@ -160,7 +162,7 @@ inline void save_sharded(std::vector<Outgoing> tensors, const std::filesystem::p
   std::int64_t in_shard = 0;
   for (auto& tensor : tensors) {
     if (options.dtype && c10::isFloatingType(tensor.dtype()))
-      tensor.contents.cast_to(*options.dtype);
+      tensor.values = cast_part(tensor.values, *options.dtype, tensor.name);
     if (in_shard > 0 && in_shard + tensor.bytes() > options.max_shard_size) {
       shards.emplace_back();
       in_shard = 0;

@@ -1,0 +1,66 @@
+#pragma once
+
+// The general case: an op borrows all its offloaded weights whole, and runs as it is.
+
+#include <list>
+#include <map>
+#include <vector>
+
+#include "bigtorch/detail/memory/loan.h"
+#include "bigtorch/detail/ops/follow.h"
+
+namespace bigtorch::detail {
+
+/// The values of each offloaded view that a call takes, for as long as this lives.
+class LentValues {
+ public:
+  explicit LentValues(const Call& call) {
+    // See Note [Order of waiting].
+    std::map<std::pair<const Pool*, int>, c10::SmallVector<at::Tensor, 4>> groups;
+    call.each([&](const at::Tensor& view) {
+      if (!is_placeholder(view) || !values_.try_emplace(view.unsafeGetTensorImpl()).second) return;
+      if (view.numel() > 0)
+        return groups[{weight_of(view).pool.get(), view.get_device()}].push_back(view);
+      values_[view.unsafeGetTensorImpl()] = at::empty(view.sizes(), view.options());
+    });
+    for (const auto& [place, views] : groups) {
+      std::int64_t bytes = 0;
+      for (const at::Tensor& view : views) bytes += Loan::bytes_to_decode(view);
+      Loan& loan = loans_.emplace_back(views, bytes);
+      std::int64_t offset = 0;
+      for (const at::Tensor& view : views) {
+        values_[view.unsafeGetTensorImpl()] = loan.values(view, loan.stored(view), offset);
+        offset += Loan::bytes_to_decode(view);
+      }
+    }
+  }
+
+  [[nodiscard]] at::Tensor operator()(const at::Tensor& tensor) const {
+    return is_placeholder(tensor) ? values_.at(tensor.unsafeGetTensorImpl()) : tensor;
+  }
+
+ private:
+  std::list<Loan> loans_;
+  std::map<const c10::TensorImpl*, at::Tensor> values_;
+};
+
+/// Runs the op on `device`, if that is given.
+inline void run_whole(Call& call, const std::optional<c10::Device>& device) {
+  const Unintercepted plain;
+  const LentValues values(call);
+  try {
+    if (call.find(is_placeholder).defined()) call.map(values);
+    if (device) move_inputs(call, *device);
+    call.run();
+    // Some ops return an input as it is, such as dropout outside training.
+    const auto is_lent = [](const at::Tensor& t) { return backing_as<Lent>(t) != nullptr; };
+    if (call.find(is_lent).defined())
+      call.map([&](const at::Tensor& t) { return is_lent(t) ? t.clone() : t; });
+  } catch (...) {
+    // The stack must let go of the values before their loans end.
+    call.finish({});
+    throw;
+  }
+}
+
+}  // namespace bigtorch::detail

@@ -1,0 +1,180 @@
+#pragma once
+
+// Matrix products over blocks of a weight's rows: for a weight that is larger than the window, and
+// for one that must be decoded, so that each block is multiplied while it is still in the cache.
+
+#include <ATen/Context.h>
+#include <ATen/Parallel.h>
+#include <ATen/autocast_mode.h>
+#include <ATen/ops/cat.h>
+#include <ATen/ops/mkldnn_linear.h>
+
+#include <vector>
+
+#include "bigtorch/detail/ops/copy.h"
+#include "bigtorch/detail/ops/product.h"
+
+namespace bigtorch::detail {
+
+/// input × matrix, from `multiply(part of the input, block)` for blocks that span at most
+/// `elements`, or one row.
+template <class Multiply>
+[[nodiscard]] at::Tensor multiply_in_blocks(const at::Tensor& input, const at::Tensor& matrix,
+                                            std::int64_t elements, const Multiply& multiply) {
+  const auto [dim, step] = cut_to_fit(matrix.sizes(), matrix.strides(), elements);
+  if (step >= matrix.size(dim)) return multiply(input, matrix);
+  std::vector<at::Tensor> columns;
+  at::Tensor sum;
+  for (std::int64_t start = 0; start < matrix.size(dim); start += step) {
+    const std::int64_t length = std::min(step, matrix.size(dim) - start);
+    const at::Tensor block = matrix.narrow(dim, start, length);
+    if (dim == 1) {
+      columns.push_back(multiply(input, block));
+      continue;
+    }
+    // As in LibTorch's kernels, narrow floats are summed in fp32 and all else in its own dtype.
+    const at::Tensor part = multiply(input.narrow(-1, start, length), block);
+    const bool narrow = at::isReducedFloatingType(part.scalar_type());
+    sum = sum.defined() ? sum.add_(part) : narrow ? part.to(at::kFloat) : part;
+    if (start + length == matrix.size(dim)) return sum.to(part.scalar_type());
+  }
+  return at::cat(columns, -1);
+}
+
+/// Such a product is bound by memory, not by arithmetic.
+[[nodiscard]] inline bool has_few_rows(const at::Tensor& input) {
+  return input.numel() <= 8 * input.size(-1);
+}
+
+[[nodiscard]] inline bool autocasts(const at::Tensor& tensor) {
+  const c10::DeviceType type = tensor.device().type();
+  return at::autocast::is_autocast_available(type) && at::autocast::is_autocast_enabled(type);
+}
+
+/// For many rows of fp32, LibTorch's oneDNN kernel is twice as fast on AMD CPUs as the MKL one that
+/// `matmul` calls. It knows nothing of autocast.
+[[nodiscard]] inline at::Tensor fastest_matmul(const at::Tensor& input, const at::Tensor& matrix) {
+  const bool suits = matrix.is_cpu() && matrix.scalar_type() == at::kFloat &&
+                     !has_few_rows(input) && !autocasts(matrix) && matrix.t().is_contiguous() &&
+                     at::hasMKLDNN() && at::globalContext().userEnabledMkldnn();
+  if (!suits) return input.matmul(matrix);
+  return at::mkldnn_linear(input.flatten(0, -2).to_mkldnn(), matrix.t())
+      .to_dense()
+      .unflatten(0, input.sizes().slice(0, input.dim() - 1));
+}
+
+/// The codec's own product, if the matrix is whole rows of the weight, transposed. Else undefined.
+[[nodiscard]] inline at::Tensor multiply_stored(const at::Tensor& input, const at::Tensor& matrix,
+                                                const StoredRows& stored) {
+  const StoredWeight& weight = weight_of(matrix).readable;
+  const bool whole_rows = weight.is_packed() && weight_of(matrix).shows_values(matrix) &&
+                          matrix.size(0) == weight.row_length &&
+                          matrix.size(1) == stored.rows.size() && matrix.t().is_contiguous();
+  if (!whole_rows || autocasts(matrix)) return {};
+  const at::Tensor rows = input.reshape({-1, weight.row_length}).resolve_neg();
+  const at::Tensor result = weight.codec->multiply(rows, stored);
+  std::vector<std::int64_t> sizes = input.sizes().vec();
+  sizes.back() = matrix.size(1);
+  return result.defined() ? result.view(sizes) : result;
+}
+
+/// input × matrix, where the window can hold the matrix and its weight has a codec.
+[[nodiscard]] inline at::Tensor multiply_decoding(const at::Tensor& input, const at::Tensor& matrix,
+                                                  bool in_sequence) {
+  const Offloaded& weight = weight_of(matrix);
+  const std::int64_t element = matrix.element_size();
+  const std::int64_t row_bytes = weight.readable.row_bytes();
+  const std::int64_t dim = cut_to_fit(matrix.sizes(), matrix.strides(), 0).dim;
+  // For a few rows, the block should stay in the cores' own caches.
+  const std::int64_t wanted = input.is_cpu() && has_few_rows(input)
+                                  ? std::min(512 * kKiB * at::get_num_threads(), kDecodedBlockBytes)
+                                  : kDecodedBlockBytes;
+  // Rows are decoded whole, so a block that starts and ends within them takes two more.
+  const bool on_rows = matrix.stride(dim) * element % row_bytes == 0 &&
+                       matrix.storage_offset() * element % row_bytes == 0;
+  const std::int64_t slack = decoding_footprint(on_rows ? 0 : 2 * row_bytes);
+  const std::int64_t room = weight.pool->scratch().room(weight.device);
+  const std::int64_t whole = Loan::bytes_to_decode(matrix);
+  const bool at_once = whole <= std::min(wanted + slack, room);
+  const std::int64_t slice = extent(matrix.size(1 - dim), matrix.stride(1 - dim)) * element;
+  const std::int64_t block =
+      std::max(round_down(std::min(wanted, room - slack), row_bytes), round_up(slice, row_bytes));
+
+  Loan loan(matrix, at_once ? whole : block + slack, in_sequence);
+  const StoredRows stored = loan.stored(matrix);
+  if (at::Tensor result = multiply_stored(input, matrix, stored); result.defined()) return result;
+  return multiply_in_blocks(input, matrix, (at_once ? whole : block) / element,
+                            [&](const at::Tensor& part, const at::Tensor& piece) {
+                              return fastest_matmul(part, loan.values(piece, stored));
+                            });
+}
+
+/// input × matrix, where the matrix is a view of an offloaded weight of any size.
+[[nodiscard]] inline at::Tensor multiply_by_weight(const at::Tensor& input,
+                                                   const at::Tensor& matrix) {
+  const Offloaded& weight = weight_of(matrix);
+  const bool cut = !weight.fits_window(weight.rows_of(matrix));
+  const auto multiply = [&](const at::Tensor& part, const at::Tensor& block) {
+    if (weight.readable.codec) return multiply_decoding(part, block, cut);
+    Loan loan(block, 0, cut);
+    return part.matmul(loan.values(block, loan.stored(block)));
+  };
+  if (!cut) return multiply(input, matrix);
+  const std::int64_t bytes = weight.window_block() * dtype_byte_size(weight.readable.dtype);
+  return multiply_in_blocks(input, matrix, bytes / matrix.element_size(), multiply);
+}
+
+/// Whether the op is best left to run as it is, which gives the bits of an ordinary weight.
+[[nodiscard]] inline bool runs_whole(const at::Tensor& matrix, const at::Tensor& addend) {
+  const Offloaded& weight = weight_of(matrix);
+  if (weight.compute_dtype || weight.readable.is_packed()) return false;
+  std::int64_t streamed = 0;
+  std::int64_t decoded = 0;
+  for (const at::Tensor& view : {matrix, addend}) {
+    if (!is_placeholder(view) || view.numel() == 0 || weight_of(view).pool != weight.pool) continue;
+    decoded += Loan::bytes_to_decode(view);
+    if (const StreamedWeight* source = weight_of(view).streamed)
+      streamed += WeightRows{source, weight_of(view).rows_of(view)}.footprint(weight.device);
+  }
+  return (streamed == 0 || streamed <= weight.pool->window().capacity()) &&
+         (decoded == 0 || decoded <= weight.pool->scratch().room(weight.device));
+}
+
+/// Undefined if the op should run whole, as it must if it is to refuse its operands.
+[[nodiscard]] inline at::Tensor multiply(const Product& product) {
+  const bool on_left = is_placeholder(product.left);
+  const at::Tensor& weight = on_left ? product.left : product.right;
+  const at::Tensor& other = on_left ? product.right : product.left;
+  if (!is_placeholder(weight) || is_placeholder(other) || weight.dim() != 2 ||
+      weight.numel() == 0 || other.dim() == 0 || runs_whole(weight, product.addend)) {
+    return {};
+  }
+  const auto agrees = [&](const at::Tensor& tensor) {
+    return !tensor.defined() || tensor.scalar_type() == weight.scalar_type() || autocasts(weight);
+  };
+  // W × X is (Xᵀ × Wᵀ)ᵀ.
+  const bool flips = on_left && other.dim() > 1;
+  const at::Tensor matrix = on_left ? weight.t() : weight;
+  if (!agrees(other) || !agrees(product.addend) || other.size(flips ? -2 : -1) != matrix.size(0))
+    return {};
+  const at::Tensor input = other.to_dense().to(weight.device());
+  at::Tensor result = multiply_by_weight(flips ? input.mT() : input, matrix);
+  if (flips) result = result.mT().contiguous();
+  if (!product.alpha.equal(1)) result.mul_(product.alpha);
+  // With a beta of 0, not even a NaN in the addend counts.
+  if (product.addend.defined() && !product.beta.equal(0))
+    result.add_(with_values(product.addend).to(weight.device()), product.beta);
+  return result;
+}
+
+template <DescribeProduct kDescribe>
+bool handle_product(Call& call) {
+  const std::optional<Product> product = kDescribe(call);
+  const Unintercepted plain;
+  at::Tensor result = product ? multiply(*product) : at::Tensor();
+  if (!result.defined()) return false;
+  call.finish({std::move(result)});
+  return true;
+}
+
+}  // namespace bigtorch::detail
