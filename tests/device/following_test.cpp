@@ -79,7 +79,7 @@ TEST(Simulated, AGraphCannotCaptureAStreamedWeight) {
   nn::Sequential streamed = saved.load({.device_map = {{"", 0}, {"1", "cpu"}}});
   const auto capturing = simulator::setting(simulator::settings.capturing, true);
   EXPECT_NO_THROW(resident->forward(saved.input));
-  EXPECT_ERROR(streamed->forward(saved.input), "'1.weight'", "CUDA graph");
+  EXPECT_ERROR(streamed->forward(saved.input), "'1.bias'", "CUDA graph");
 }
 
 }  // namespace bigtorch

@@ -19,6 +19,7 @@ enum class Use : std::uint8_t { kEveryPass, kExpert, kLookup };
 
 struct WeightCost {
   int node = 0;
+  int module = 0;
   /// What it takes when it is resident on the main device.
   std::int64_t bytes = 0;
   Use use = Use::kEveryPass;
@@ -29,9 +30,8 @@ struct WeightCost {
   /// The window that lets an op on it run whole, and the least with which that op runs at all.
   std::int64_t need = 0;
   std::int64_t least = 0;
-  /// The window for an op that takes more than is likely: all its rows, or all its module's
-  /// weights.
-  std::int64_t wish = 0;
+  /// Its footprint in a window.
+  std::int64_t whole = 0;
   /// The elements that an op on it takes, with those of a bias or the like.
   std::int64_t elements = 0;
   /// Whether ops on it can go by blocks of rows.
@@ -80,7 +80,7 @@ void for_each_companion(const ModuleTree& tree, int tensor, bool all, const Visi
                                         const StoredWeight* stored, bool on_accelerator,
                                         const std::vector<std::string>& expert_modules) {
   const auto& node = tree[tensor];
-  WeightCost cost{.node = tensor, .bytes = node.bytes()};
+  WeightCost cost{.node = tensor, .module = node.parent, .bytes = node.bytes()};
   if (cost.bytes == 0) return cost;
   const auto group = tree.group(tensor);
   const bool lookup = std::all_of(group.begin(), group.end(), [&](int i) {
@@ -94,17 +94,17 @@ void for_each_companion(const ModuleTree& tree, int tensor, bool all, const Visi
 
   const std::int64_t slices = node.sizes.empty() ? 1 : node.sizes[0];
   std::int64_t slice = footprint(cost.bytes / slices, on_accelerator, /*whole=*/false);
-  cost.wish = footprint(cost.bytes, on_accelerator);
+  cost.whole = footprint(cost.bytes, on_accelerator);
   if (stored != nullptr && stored->is_packed()) {
     slice = footprint(*stored, {0, std::max<std::int64_t>(stored->all_rows().end / slices, 1)},
                       on_accelerator);
-    cost.wish = footprint(*stored, stored->all_rows(), on_accelerator);
+    cost.whole = footprint(*stored, stored->all_rows(), on_accelerator);
   }
-  if (on_accelerator) cost.bytes = cost.wish;
+  if (on_accelerator) cost.bytes = cost.whole;
   // Such a layer hands all its weights to one op.
   const bool with_all =
       is_recurrent(tree, tensor) || tree[node.parent].class_name.ends_with("Norm");
-  cost.need = cost.wish;
+  cost.need = cost.whole;
   cost.elements = c10::multiply_integers(node.sizes);
   for_each_companion(tree, tensor, with_all, [&](const ModuleTree::Node& other) {
     cost.need += footprint(other.bytes(), on_accelerator);

@@ -7,7 +7,6 @@
 #include <map>
 #include <optional>
 #include <set>
-#include <unordered_map>
 #include <vector>
 
 #include "bigtorch/detail/plan/balance.h"
@@ -117,14 +116,7 @@ class ResidencyPlanner {
 
   [[nodiscard]] Costs costs(Placement main) const {
     Costs result;
-    std::unordered_map<int, std::int64_t> module_wishes;
-    for (const int owner : tree_.owners()) {
-      const WeightCost& added = result.emplace_back(cost(owner, main));
-      if (!added.by_row && !added.fixed) module_wishes[tree_[owner].parent] += added.wish;
-    }
-    for (WeightCost& cost : result) {
-      if (!cost.by_row) cost.wish = module_wishes[tree_[cost.node].parent];
-    }
+    for (const int owner : tree_.owners()) result.push_back(cost(owner, main));
     return result;
   }
 
@@ -239,7 +231,7 @@ class ResidencyPlanner {
   [[nodiscard]] Costs take_last(Costs& costs, double share, std::int64_t room) const {
     auto wanted = static_cast<std::int64_t>(share * static_cast<double>(total_bytes(costs)));
     std::map<int, std::int64_t, std::greater<>> module_bytes;
-    for (const auto& cost : costs) module_bytes[tree_[cost.node].parent] += cost.bytes;
+    for (const auto& cost : costs) module_bytes[cost.module] += cost.bytes;
     std::set<int> modules;
     for (const auto& [module, bytes] : module_bytes) {
       if (wanted <= 0 || bytes > room) continue;
@@ -248,8 +240,7 @@ class ResidencyPlanner {
       room -= bytes;
     }
     Costs taken;
-    move_where(costs, taken,
-               [&](const auto& cost) { return modules.contains(tree_[cost.node].parent); });
+    move_where(costs, taken, [&](const auto& cost) { return modules.contains(cost.module); });
     return taken;
   }
 

@@ -6,8 +6,7 @@
 // spread evenly along the order of use, so that reads overlap the resident layers' compute.
 
 #include <algorithm>
-#include <optional>
-#include <set>
+#include <unordered_map>
 #include <vector>
 
 #include "bigtorch/detail/plan/cost.h"
@@ -88,13 +87,18 @@ struct WindowRange {
 };
 
 [[nodiscard]] inline WindowRange window_range(const Costs& streamed, std::int64_t room) {
-  // A wish is granted if it costs little.
+  // Where it is cheap, there is room for an op that takes all the weights of a module, or all the
+  // rows of an embedding.
   const std::int64_t cheap = std::clamp(room / 8, std::min(room, 16 * kMiB), 128 * kMiB);
   WindowRange range;
+  std::unordered_map<int, std::int64_t> module_bytes;
   for (const auto& cost : streamed) {
     range.least = std::max(range.least, cost.least);
     if (cost.need <= room) range.whole = std::max(range.whole, cost.need);
-    if (cost.wish <= cheap) range.ample = std::max(range.ample, cost.wish);
+    module_bytes[cost.module] += cost.whole;
+  }
+  for (const auto& [module, bytes] : module_bytes) {
+    if (bytes <= cheap) range.ample = std::max(range.ample, bytes);
   }
   range.whole = std::max(range.whole, range.least);
   const std::int64_t deep = std::max(range.whole + 2 * typical_need(streamed), 4 * kMiB);
@@ -119,8 +123,8 @@ struct WindowRange {
   std::int64_t kept = total_bytes(dense);
   std::int64_t cut = 0;
   for (const auto& cost : dense) {
-    const bool settled = cut == 0 || (cut >= typical && cost.need > cut);
-    if (settled && kept + std::max(cut, floor) <= room) break;
+    const bool may_stop = cut == 0 || (cut >= typical && cost.need > cut);
+    if (may_stop && kept + std::max(cut, floor) <= room) break;
     kept -= cost.bytes;
     cut = cost.need;
   }
