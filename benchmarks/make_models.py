@@ -1,6 +1,7 @@
 """make_models.py FOLDER NAME...: write the benchmark's models, of seeded random weights."""
 
 import json
+import subprocess
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -123,7 +124,10 @@ def make(folder: Path) -> None:
         case ["llama", "bin"]:
             llama(folder, 2048, 32, kind="bin")
         case ["llama", "gguf"]:
-            as_gguf(folder.with_name("llama"), folder)
+            as_gguf(made(folder.with_name("llama")), folder)
+        case ["llama", kind] if kind.isupper():
+            source = made(folder.with_name("llama-gguf")) / "model.gguf"
+            subprocess.run(["llama-quantize", source, folder / "model.gguf", kind], check=True)
         case ["llama", "huge"]:
             llama(folder, 4096, 64)
         case ["llama", "70b"]:
@@ -144,10 +148,15 @@ def make(folder: Path) -> None:
             save_file(tensors, folder / "model.safetensors", {"format": "pt"})
 
 
+def made(folder: Path) -> Path:
+    if not (folder / ".ready").exists():
+        torch.manual_seed(0)
+        folder.mkdir(parents=True, exist_ok=True)
+        make(folder)
+        (folder / ".ready").touch()
+    return folder
+
+
 if __name__ == "__main__":
     for model in sys.argv[2:]:
-        torch.manual_seed(0)
-        target = Path(sys.argv[1], model)
-        target.mkdir(parents=True, exist_ok=True)
-        make(target)
-        (target / ".ready").touch()
+        made(Path(sys.argv[1], model))

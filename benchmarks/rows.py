@@ -1,10 +1,14 @@
 """What the benchmark measures: each row's conditions, and the command of each contender."""
 
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 
 GB = 1_000_000_000
 SIZES = {"llama": 4_155_000_000, "smollm2": 269_000_000, "deep": 391_000_000}
+QUANTISED_SIZES = {"Q8_0": 2_208_000_000, "Q4_K_M": 1_255_000_000}
+LONG_PROMPT = f"--token-ids {','.join(map(str, range(128)))} --max-new-tokens 1"
 
 
 @dataclass(frozen=True)
@@ -14,6 +18,8 @@ class Run:
     name: str
     model: str | None
     command: str
+    # The folder of the program, if that is not the build being measured.
+    programs: Path | None = None
 
 
 @dataclass(frozen=True)
@@ -44,9 +50,14 @@ def generators(model: str, flags: str, *names: str) -> list[Run]:
     return [Run(name, model, f"{commands[name]} MODEL {flags}") for name in names]
 
 
-def llama_cpp(prompt: int, tokens: int) -> Run:
-    flags = f"-p {prompt} -n {tokens} -r 1 -o json{' --no-warmup' if prompt else ''}"
-    return Run("llama.cpp", "llama-gguf", f"llama-bench -m MODEL/model.gguf {flags}")
+def llama_cpp(model: str, prompt: int, tokens: int, fits: bool = True) -> Run:
+    """llama-bench times each combination of the settings listed, and the fastest one counts. A
+    model that does not fit runs only from the file's own pages, which repacking would copy."""
+    settings = "-fa on,off -lm mmap,none" if fits else "-lm mmap --repack 0"
+    threads = len(os.sched_getaffinity(0))
+    flags = f"-p {prompt} -n {tokens} -t {threads} {settings} -r 1 -o json"
+    warmup = " --no-warmup" if prompt else ""
+    return Run("llama.cpp", model, f"llama-bench -m MODEL/model.gguf {flags}{warmup}")
 
 
 def decoding(model: str, budget: int | None = None) -> str:
@@ -59,7 +70,7 @@ def generation_rows() -> Iterator[Row]:
     for budget in (GB, 2 * GB, 3 * GB):
         flags = decoding("llama", budget)
         ours = generators("llama", flags, "bigtorch")
-        peers = [*generators("llama", flags, *python), llama_cpp(0, 3)]
+        peers = [*generators("llama", flags, *python), llama_cpp("llama-gguf", 0, 3, fits=False)]
         leave = budget + 800_000_000
         title = f"Token, llama, budget {budget // GB} GB, {leave / GB} GB of RAM left"
         yield Row(title, "s_per_token", ours, peers, cold=True, leave=leave)
@@ -69,7 +80,8 @@ def generation_rows() -> Iterator[Row]:
         peers = generators(model, decoding(model), "transformers")
         plain = Run("plain module", model, "bigtorch-bench plain MODEL 12")
         yield Row(f"Warm start, {model}, all resident", "ready_s", ours, peers)
-        yield Row(f"Token, {model}, all resident", "s_per_token", [*ours, plain], peers)
+        native = [llama_cpp("llama-gguf", 0, 6)] if model == "llama" else []
+        yield Row(f"Token, {model}, all resident", "s_per_token", [*ours, plain], peers + native)
         yield Row(f"Cold start, {model}, all resident", "ready_s", ours[:1], peers, cold=True)
 
     flags = decoding("llama", 2 * GB)
@@ -89,14 +101,34 @@ def generation_rows() -> Iterator[Row]:
     pair = generators("llama-bin", first, "bigtorch", "accelerate")
     yield Row("Cold start, .bin shards, budget 2 GB", "ready_s", pair[:1], pair[1:], cold=True)
 
-    prompt = first.replace("-ids 1", "-ids " + ",".join(map(str, range(128))))
+    prompt = f"{LONG_PROMPT} --max-memory cpu={2 * GB}"
     ours = [
         Run("bigtorch", "llama", f"bigtorch-generate --json MODEL {prompt} --compute-dtype fp32"),
         Run("in bf16", "llama", f"bigtorch-generate --json MODEL {prompt}"),
     ]
     fp32 = f"peer_generate.py transformers MODEL {prompt} --dtype float32"
     peers = [*generators("llama", prompt, "transformers"), Run("transformers fp32", "llama", fp32)]
-    yield Row("128-token prompt, budget 2 GB", "prompt_s", ours, [*peers, llama_cpp(128, 0)])
+    peers.append(llama_cpp("llama-gguf", 128, 0))
+    yield Row("128-token prompt, budget 2 GB", "prompt_s", ours, peers)
+
+
+def quantised_rows() -> Iterator[Row]:
+    """Both sides run the same file, which llama-quantize made of llama."""
+
+    def ours(model: str, flags: str) -> list[Run]:
+        return [Run("bigtorch", model, f"bigtorch-generate --json MODEL/model.gguf {flags}")]
+
+    for kind, size in QUANTISED_SIZES.items():
+        model = f"llama-{kind}"
+        flags = "--token-ids 1 --max-new-tokens 16"
+        peers = [llama_cpp(model, 0, 16)]
+        yield Row(f"Token, {kind}, all resident", "s_per_token", ours(model, flags), peers)
+        peers = [llama_cpp(model, 128, 0)]
+        yield Row(f"128-token prompt, {kind}", "prompt_s", ours(model, LONG_PROMPT), peers)
+        half = ours(model, decoding(model, size // 2))
+        peers = [llama_cpp(model, 0, 3, fits=False)]
+        title = f"Token, {kind}, half the file as the budget, RAM squeezed"
+        yield Row(title, "s_per_token", half, peers, cold=True, leave=size // 2 + 400_000_000)
 
 
 def task_row(title: str, model: str | None, task: str, peer: str | None, cold: bool = False) -> Row:

@@ -8,6 +8,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 import machine
@@ -26,7 +27,7 @@ def become_first_victim() -> None:
 
 def parse(output: str) -> Figures:
     if output.startswith("["):
-        test = json.loads(output)[0]
+        test = min(json.loads(output), key=lambda settings: settings["avg_ns"])
         seconds = test["avg_ns"] / 1e9
         return {"s_per_token": seconds / max(test["n_gen"], 1), "prompt_s": seconds}
     figures = json.loads(output.splitlines()[-1])
@@ -60,7 +61,7 @@ class Bench:
                 words[:1] = [sys.executable, str(HERE / words[0])]
             else:
                 machine.claim_free_memory(claim)
-            path = f"{self.args.bin}:{os.environ['PATH']}"
+            path = f"{run.programs or self.args.bin}:{os.environ['PATH']}"
             done = subprocess.run(
                 words,
                 env=os.environ | {"TMPDIR": scratch, "PATH": path, "CLAIM_BYTES": str(claim)},
@@ -118,11 +119,24 @@ def table_line(row: Row, results: dict[str, Figures]) -> str:
     return f"| {row.title} | " + " | ".join("; ".join(parts) for parts in cells) + " |"
 
 
+def with_contenders(row: Row, args: argparse.Namespace) -> Row:
+    def chosen(runs: list[Run]) -> list[Run]:
+        return [run for run in runs if re.fullmatch(args.contenders, run.name)]
+
+    ours = chosen(row.ours)
+    peers = [] if args.no_peers else chosen(row.peers)
+    if args.baseline:
+        ours += [replace(run, name=f"baseline {run.name}", programs=args.baseline) for run in ours]
+    return replace(row, ours=ours, peers=peers)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--bin", type=Path, default=Path("build/bin"))
-    parser.add_argument("--models", type=Path, default=Path(".deps/models"), help="needs 25 GB")
+    parser.add_argument("--baseline", type=Path, help="another build's bin, to take turns with")
+    parser.add_argument("--models", type=Path, default=Path(".deps/models"), help="needs 30 GB")
     parser.add_argument("--only", default="", help="a regular expression for the rows' titles")
+    parser.add_argument("--contenders", default=".*", help="a regular expression for whole names")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--no-peers", action="store_true")
     parser.add_argument("--gpu", action="store_true", help="the GPU's rows instead")
@@ -133,10 +147,10 @@ def main() -> None:
 
     print("| Work | bigtorch | Peers | Ratio | Disk, GB/s |\n|---|---|---|---|---|")
     results = {}
-    for row in rows.gpu_rows() if args.gpu else [*rows.generation_rows(), *rows.task_rows()]:
-        if re.search(args.only, row.title):
-            if args.no_peers:
-                row.peers.clear()
+    cpu_rows = [*rows.generation_rows(), *rows.quantised_rows(), *rows.task_rows()]
+    for whole_row in rows.gpu_rows() if args.gpu else cpu_rows:
+        row = with_contenders(whole_row, args)
+        if re.search(args.only, row.title) and row.ours + row.peers:
             results[row.title] = bench.measure(row)
             print(table_line(row, results[row.title]), flush=True)
             if args.json:
