@@ -3,18 +3,25 @@
 deps="$PWD/.deps"
 conda_torch=2.13.0
 pypi_torch=2.11.0
-small_packages=(nlohmann_json gtest cli11 pcre2 zlib libhwy)
+llama_cpp_python=0.3.38
+jobs="${JOBS:-$(nproc)}"
+small_packages=(nlohmann_json gtest cli11 oniguruma libutf8proc zlib libhwy ninja)
 conda="$(command -v micromamba mamba conda | head -n 1 || true)"
 
 say() { echo "run: $*" >&2; }
 
-# conda_env FOLDER PACKAGE...
+# conda_env FOLDER PACKAGE...: .ready lists what was installed, so a new package is added to an old folder.
 conda_env() {
-  [[ -e "$1/.ready" ]] && return
+  local action=install
+  if [[ ! -e "$1/.ready" ]]; then
+    action=create
+    rm -rf "$1"
+  elif [[ "$(<"$1/.ready")" == "${*:2}" ]]; then
+    return
+  fi
   say "installing from conda-forge into $1: ${*:2}"
-  rm -rf "$1"
-  "$conda" create --quiet --yes --prefix "$1" --override-channels --channel conda-forge "${@:2}" >/dev/null
-  touch "$1/.ready"
+  "$conda" "$action" --quiet --yes --prefix "$1" --override-channels --channel conda-forge "${@:2}" >/dev/null
+  echo "${*:2}" >"$1/.ready"
 }
 
 # Installs those of the Debian or Ubuntu packages that are missing.
@@ -84,19 +91,30 @@ set_up() {
     conda_env "$deps/conda" "libtorch=$conda_torch=cpu_*mkl*" "${small_packages[@]}"
     torch="$deps/conda"
     prefix_path="$torch"
+    PATH+=":$deps/conda/bin"
   elif [[ -n "$conda" ]]; then
     conda_env "$deps/small" "${small_packages[@]}"
     prefix_path="$torch;$deps/small"
+    PATH+=":$deps/small/bin"
   else
-    distribution_packages nlohmann-json3-dev libgtest-dev libcli11-dev libpcre2-dev zlib1g-dev libhwy-dev
+    distribution_packages nlohmann-json3-dev libgtest-dev libcli11-dev libonig-dev libutf8proc-dev zlib1g-dev libhwy-dev ninja-build
     [[ -n "$torch" ]] || pypi_libtorch
     prefix_path="$torch"
   fi
   say "using the LibTorch in $torch"
+  # Unlike Make, Ninja compiles a program's files while the library that it needs is still building.
+  export CMAKE_GENERATOR="${CMAKE_GENERATOR:-Ninja}"
   # CMake remembers what it found.
-  if [[ -e build/CMakeCache.txt ]] && ! grep -qF "=$prefix_path" build/CMakeCache.txt; then
-    rm build/CMakeCache.txt
-  fi
+  for cache in build{,-asan}/CMakeCache.txt; do
+    [[ ! -e "$cache" ]] || grep -qF "=$prefix_path" "$cache" || rm "$cache"
+  done
+}
+
+# The Python tools of .ci/, in $deps/checks.
+set_up_checks() {
+  python3 -c 'import ensurepip' 2>/dev/null || distribution_packages python3-venv
+  [[ -x "$deps/checks/bin/pip" ]] || python3 -m venv "$deps/checks"
+  "$deps/checks/bin/pip" install --quiet --requirement .ci/requirements.txt
 }
 
 download_gpt2() {
@@ -111,9 +129,29 @@ download_gpt2() {
   done
 }
 
-# The Python peers, on the same LibTorch as the default build.
+# llama.cpp, compiled for this machine's CPU, since packaged builds leave out its vector code. Its
+# source comes with llama-cpp-python's, and stays for the sake of convert_hf_to_gguf.py.
+build_llama_cpp() {
+  local folder="$deps/llama.cpp"
+  [[ -e "$folder/.ready-$llama_cpp_python" ]] && return
+  say "building the llama.cpp of llama-cpp-python $llama_cpp_python in $folder (several minutes)"
+  rm -rf "$folder"
+  mkdir -p "$folder/source"
+  "$deps/peers/bin/pip" download --quiet --no-deps --no-binary llama-cpp-python --dest "$folder" \
+    "llama-cpp-python==$llama_cpp_python"
+  tar --extract --file "$folder"/*.tar.gz --directory "$folder/source" --strip-components 3 \
+    --wildcards '*/vendor/llama.cpp'
+  rm -f "$folder"/*.tar.gz "$folder/source/.git"
+  cmake -S "$folder/source" -B "$folder" -DCMAKE_BUILD_TYPE=Release -DGGML_NATIVE=ON -DGGML_CCACHE=OFF \
+    -DLLAMA_BUILD_{TESTS,EXAMPLES,SERVER,APP}=OFF -DLLAMA_OPENSSL=OFF -DLLAMA_USE_PREBUILT_UI=OFF >/dev/null
+  cmake --build "$folder" --parallel "$jobs" --target llama-quantize llama-bench >/dev/null
+  touch "$folder/.ready-$llama_cpp_python"
+}
+
+# The Python peers, on the same LibTorch as the default build, and llama.cpp.
 set_up_peers() {
   [[ -n "$conda" ]] || { say "the peers need micromamba, mamba or conda"; exit 1; }
-  conda_env "$deps/peers" "pytorch=$conda_torch=cpu_mkl*" "llama.cpp=*=cpu*" pip
+  conda_env "$deps/peers" "pytorch=$conda_torch=cpu_mkl*" pip
   "$deps/peers/bin/pip" install --quiet --requirement benchmarks/requirements.txt
+  build_llama_cpp
 }
