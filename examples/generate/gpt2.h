@@ -31,7 +31,7 @@ class Gpt2Block : public torch::nn::Module {
   explicit Gpt2Block(const Config& config)
       : head_size_(config.size("n_embd") / config.size("n_head")) {
     const std::int64_t width = config.size("n_embd");
-    const std::int64_t inner = config.has("n_inner") ? config.size("n_inner") : 4 * width;
+    const std::int64_t inner = config.size_or("n_inner", 4 * width);
     ln_1_ = register_module("ln_1", gpt2_norm(config));
     const auto attn = register_module("attn", std::make_shared<torch::nn::Module>());
     c_attn_ = attn->register_module("c_attn", std::make_shared<Conv1D>(width, 3 * width));
@@ -57,12 +57,16 @@ class Gpt2Block : public torch::nn::Module {
 class Gpt2 : public LanguageModel {
  public:
   explicit Gpt2(const Config& config) {
-    config.require("architectures", {"GPT2LMHeadModel"});
     config.require("activation_function", "gelu_new");
     config.require("scale_attn_weights", true);
     config.require("scale_attn_by_inverse_layer_idx", false);
     config.require("reorder_and_upcast_attn", false);
-    config.require("add_cross_attention", false);
+    refuse_sliding_window(config);
+    // transformers takes each of these as another name for one of GPT-2's own keys.
+    config.require("hidden_size", config.size("n_embd"));
+    config.require("num_attention_heads", config.size("n_head"));
+    config.require("num_hidden_layers", config.size("n_layer"));
+    config.require("max_position_embeddings", config.size("n_positions"));
     const std::int64_t width = config.size("n_embd");
     if (width % config.size("n_head") != 0) config.refuse("n_head does not divide n_embd");
     vocab_size = config.size("vocab_size");

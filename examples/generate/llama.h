@@ -1,17 +1,15 @@
 #pragma once
 
-#include <numbers>
-
-#include "config.h"
 #include "language_model.h"
+#include "llama_settings.h"
+#include "rope.h"
 
 namespace generate {
 
 class RmsNorm : public torch::nn::Module {
  public:
-  explicit RmsNorm(const Config& config)
-      : weight_(register_parameter("weight", torch::ones({config.size("hidden_size")}))),
-        epsilon_(config.get("rms_norm_eps", 1e-6)) {}
+  RmsNorm(std::int64_t size, double epsilon)
+      : weight_(register_parameter("weight", torch::ones({size}))), epsilon_(epsilon) {}
 
   torch::Tensor forward(const torch::Tensor& x) {
     const torch::Tensor wide = x.to(torch::kFloat);
@@ -24,77 +22,45 @@ class RmsNorm : public torch::nn::Module {
   double epsilon_;
 };
 
-inline std::int64_t llama_head_size(const Config& config) {
-  const std::int64_t size = config.has("head_dim")
-                                ? config.size("head_dim")
-                                : config.size("hidden_size") / config.size("num_attention_heads");
-  if (size == 0 || size % 2 != 0) config.refuse("the head size must be even");
-  return size;
-}
-
-/// The angle per position of each pair of dimensions.
-inline torch::Tensor rope_frequencies(const Config& config) {
-  const Config rope = config.child(config.has("rope_scaling") ? "rope_scaling" : "rope_parameters");
-  config.require("partial_rotary_factor", 1.0);
-  rope.require("partial_rotary_factor", 1.0);
-  const std::int64_t size = llama_head_size(config);
-  const double theta = rope.get("rope_theta", config.get("rope_theta", 10000.0));
-  torch::Tensor plain = 1.0 / torch::pow(theta, torch::arange(0, size, 2, torch::kFloat) / size);
-  const auto type = rope.get("rope_type", rope.get<std::string>("type", "default"));
-  if (type == "default") return plain;
-  if (type != "llama3") config.refuse("the RoPE type '" + type + "' is not implemented");
-  // Llama 3 slows the long waves by `factor`, keeps the short ones, and blends those between.
-  const auto low = rope.get<double>("low_freq_factor");
-  const torch::Tensor turns =
-      plain * (rope.get<double>("original_max_position_embeddings") / (2 * std::numbers::pi));
-  const torch::Tensor kept =
-      ((turns - low) / (rope.get<double>("high_freq_factor") - low)).clamp(0, 1);
-  return (1 - kept) * plain / rope.get<double>("factor") + kept * plain;
-}
-
-struct Rotation {
-  torch::Tensor cos;
-  torch::Tensor sin;
-
-  torch::Tensor operator()(const torch::Tensor& x) const {
-    const auto halves = x.chunk(2, -1);
-    return x * cos + torch::cat({-halves[1], halves[0]}, -1) * sin;
-  }
-};
-
 class LlamaLayer : public torch::nn::Module {
  public:
-  explicit LlamaLayer(const Config& config) : head_size_(llama_head_size(config)) {
-    const std::int64_t width = config.size("hidden_size");
-    const std::int64_t inner = config.size("intermediate_size");
-    const std::int64_t heads = config.size("num_attention_heads");
-    const std::int64_t shared_heads =
-        config.has("num_key_value_heads") ? config.size("num_key_value_heads") : heads;
-    if (heads % shared_heads != 0)
-      config.refuse("num_key_value_heads does not divide num_attention_heads");
-    const auto linear = [&](std::int64_t in, std::int64_t out, const char* bias) {
-      return torch::nn::Linear(torch::nn::LinearOptions(in, out).bias(config.get(bias, false)));
+  LlamaLayer(const LlamaSettings& settings, std::int64_t window)
+      : head_size_(settings.head_size), window_(window) {
+    const auto linear = [](std::int64_t in, std::int64_t out, bool bias) {
+      return torch::nn::Linear(torch::nn::LinearOptions(in, out).bias(bias));
     };
+    const auto norm = [&](std::int64_t size) {
+      return std::make_shared<RmsNorm>(size, settings.epsilon);
+    };
+    const std::int64_t width = settings.width;
+    const std::int64_t queries = settings.heads * head_size_;
+    const std::int64_t keys = settings.shared_heads * head_size_;
     const auto attn = register_module("self_attn", std::make_shared<torch::nn::Module>());
-    q_ = attn->register_module("q_proj", linear(width, heads * head_size_, "attention_bias"));
-    k_ =
-        attn->register_module("k_proj", linear(width, shared_heads * head_size_, "attention_bias"));
-    v_ =
-        attn->register_module("v_proj", linear(width, shared_heads * head_size_, "attention_bias"));
-    o_ = attn->register_module("o_proj", linear(heads * head_size_, width, "attention_bias"));
+    q_ = attn->register_module("q_proj", linear(width, queries, settings.qkv_bias));
+    k_ = attn->register_module("k_proj", linear(width, keys, settings.qkv_bias));
+    v_ = attn->register_module("v_proj", linear(width, keys, settings.qkv_bias));
+    o_ = attn->register_module("o_proj", linear(queries, width, settings.output_bias));
+    if (settings.head_norms) {
+      q_norm_ = attn->register_module("q_norm", norm(head_size_));
+      k_norm_ = attn->register_module("k_norm", norm(head_size_));
+    }
     const auto mlp = register_module("mlp", std::make_shared<torch::nn::Module>());
-    gate_ = mlp->register_module("gate_proj", linear(width, inner, "mlp_bias"));
-    up_ = mlp->register_module("up_proj", linear(width, inner, "mlp_bias"));
-    down_ = mlp->register_module("down_proj", linear(inner, width, "mlp_bias"));
-    attn_norm_ = register_module("input_layernorm", std::make_shared<RmsNorm>(config));
-    mlp_norm_ = register_module("post_attention_layernorm", std::make_shared<RmsNorm>(config));
+    gate_ = mlp->register_module("gate_proj", linear(width, settings.inner, settings.mlp_bias));
+    up_ = mlp->register_module("up_proj", linear(width, settings.inner, settings.mlp_bias));
+    down_ = mlp->register_module("down_proj", linear(settings.inner, width, settings.mlp_bias));
+    attn_norm_ = register_module("input_layernorm", norm(width));
+    mlp_norm_ = register_module("post_attention_layernorm", norm(width));
   }
 
   torch::Tensor forward(torch::Tensor x, const Rotation& rotate, LayerCache& cache) {
+    const auto rotated_heads = [&](const torch::Tensor& projected, RmsNorm* norm) {
+      const torch::Tensor heads = split_heads(projected, head_size_);
+      return rotate(norm != nullptr ? norm->forward(heads) : heads);
+    };
     torch::Tensor normed = attn_norm_->forward(x);
-    const torch::Tensor queries = rotate(split_heads(q_(normed), head_size_));
-    const torch::Tensor keys = rotate(split_heads(k_(normed), head_size_));
-    x = x + o_(attend(queries, keys, split_heads(v_(normed), head_size_), cache));
+    const torch::Tensor queries = rotated_heads(q_(normed), q_norm_.get());
+    const torch::Tensor keys = rotated_heads(k_(normed), k_norm_.get());
+    x = x + o_(attend(queries, keys, split_heads(v_(normed), head_size_), cache, window_));
     normed = mlp_norm_->forward(x);
     const torch::Tensor gate = torch::silu(gate_(normed));
     return x + down_(gate * up_(normed));
@@ -102,30 +68,29 @@ class LlamaLayer : public torch::nn::Module {
 
  private:
   std::int64_t head_size_;
+  std::int64_t window_;
   torch::nn::Linear q_{nullptr}, k_{nullptr}, v_{nullptr}, o_{nullptr}, gate_{nullptr},
       up_{nullptr}, down_{nullptr};
-  std::shared_ptr<RmsNorm> attn_norm_, mlp_norm_;
+  std::shared_ptr<RmsNorm> attn_norm_, mlp_norm_, q_norm_, k_norm_;
 };
 
+/// Llama, Mistral, Qwen2 or Qwen3.
 class Llama : public LanguageModel {
  public:
   explicit Llama(const Config& config) {
-    config.require("architectures", {"LlamaForCausalLM"});
-    config.require("hidden_act", "silu");
-    config.require("rope_interleaved", false);
-    config.require("sliding_window", nullptr);
-    const std::int64_t width = config.size("hidden_size");
+    const LlamaSettings settings = read_llama_settings(config);
+    const std::int64_t width = settings.width;
     vocab_size = config.size("vocab_size");
-    max_positions =
-        config.has("max_position_embeddings") ? config.size("max_position_embeddings") : 2048;
+    max_positions = settings.max_positions;
 
     const auto model = register_module("model", std::make_shared<torch::nn::Module>());
     embed_ = model->register_module("embed_tokens", torch::nn::Embedding(vocab_size, width));
     layers_ = model->register_module("layers", torch::nn::ModuleList());
-    for (std::int64_t i = 0; i < config.size("num_hidden_layers", kMostLayers); ++i)
-      layers_->push_back(std::make_shared<LlamaLayer>(config));
-    norm_ = model->register_module("norm", std::make_shared<RmsNorm>(config));
-    frequencies_ = model->register_buffer("inv_freq", rope_frequencies(config));
+    for (const std::int64_t window : settings.windows)
+      layers_->push_back(std::make_shared<LlamaLayer>(settings, window));
+    norm_ = model->register_module("norm", std::make_shared<RmsNorm>(width, settings.epsilon));
+    frequencies_ = model->register_buffer(
+        "inv_freq", rope_frequencies(config, settings.head_size, max_positions));
     lm_head_ = register_module(
         "lm_head", torch::nn::Linear(torch::nn::LinearOptions(width, vocab_size).bias(false)));
     if (config.get("tie_word_embeddings", false)) lm_head_->weight = embed_->weight;

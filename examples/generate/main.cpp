@@ -1,22 +1,22 @@
-// bigtorch-generate: greedy text generation from a Hugging Face folder, within a memory budget.
+// bigtorch-generate: greedy text generation from a Hugging Face folder or a GGUF file, within a
+// memory budget.
 
 #include <bigtorch/bigtorch.h>
 
 #include <iomanip>
-#include <set>
 
 #include "cli/terminal.h"
 #include "measure.h"
+#include "model_files.h"
 #include "models.h"
-#include "tokenizer.h"
 
 namespace generate {
 namespace {
 
 struct Arguments {
-  std::string folder;
+  std::string model;
   std::optional<std::string> prompt;
-  std::vector<std::int64_t> token_ids;
+  Tokens token_ids;
   std::int64_t max_new_tokens = 32;
   std::string max_memory;
   std::string dtype;
@@ -48,39 +48,24 @@ class TextStream {
   std::string pending_;
 };
 
-bigtorch::LoadOptions load_options(const Arguments& arguments, const Config& config) {
-  bigtorch::LoadOptions options{.max_memory = bigtorch::parse_max_memory(arguments.max_memory),
-                                .use_checkpoint_dtype = true,
-                                .mmap = arguments.mmap};
-  std::string dtype = arguments.dtype;
-  if (!arguments.compute_dtype.empty()) {
-    options.compute_dtype = bigtorch::parse_dtype(arguments.compute_dtype);
-  } else if (dtype.empty()) {
-    dtype = config.get("dtype", config.get<std::string>("torch_dtype", ""));
+/// What the files call for, with the command line's choices over it.
+bigtorch::LoadOptions load_options(const Arguments& arguments, bigtorch::LoadOptions options) {
+  options.max_memory = bigtorch::parse_max_memory(arguments.max_memory);
+  options.mmap = arguments.mmap;
+  const auto dtype_if_given = [](const std::string& name) {
+    return name.empty() ? std::nullopt : std::optional(bigtorch::parse_dtype(name));
+  };
+  if (!arguments.dtype.empty() || !arguments.compute_dtype.empty()) {
+    options.dtype = dtype_if_given(arguments.dtype);
+    options.compute_dtype = dtype_if_given(arguments.compute_dtype);
   }
-  if (!dtype.empty()) options.dtype = bigtorch::parse_dtype(dtype);
-  // Masks and tables that older files hold. Any other extra key means that the config is not
-  // theirs.
-  options.rules = {bigtorch::rules::ignore("*.attn.bias"),
-                   bigtorch::rules::ignore("*.attn.masked_bias"),
-                   bigtorch::rules::ignore("*.rotary_emb.inv_freq")};
+  // A tensor that the model has no place for means that the config does not describe the weights.
   options.strict = true;
   if (!arguments.json) options.progress = terminal::progress_bar("loading");
   return options;
 }
 
-std::set<std::int64_t> stop_tokens(const std::filesystem::path& folder,
-                                   const Config& model_config) {
-  const auto own = folder / "generation_config.json";
-  const Config config = std::filesystem::exists(own) ? Config::read(own) : model_config;
-  if (!config.has("eos_token_id")) return {};
-  if (config.raw("eos_token_id").is_array())
-    return config.get<std::set<std::int64_t>>("eos_token_id");
-  return {config.get<std::int64_t>("eos_token_id")};
-}
-
-void check_prompt(const std::vector<std::int64_t>& prompt, std::int64_t new_tokens,
-                  const LanguageModel& model) {
+void check_prompt(const Tokens& prompt, std::int64_t new_tokens, const LanguageModel& model) {
   if (prompt.empty()) throw std::runtime_error("the prompt is empty");
   for (const std::int64_t token : prompt) {
     if (token >= 0 && token < model.vocab_size) continue;
@@ -105,23 +90,8 @@ void show_placement(const bigtorch::LoadReport& report) {
   std::cerr << "\n\n";
 }
 
-/// Calls `on_token` with each token until it returns false or there are `count`.
-template <class OnToken>
-std::vector<std::int64_t> greedy(LanguageModel& model, std::vector<std::int64_t> input,
-                                 std::int64_t count, const OnToken& on_token) {
-  const torch::InferenceMode inference;
-  Cache cache;
-  std::vector<std::int64_t> tokens;
-  do {
-    input = {
-        model.forward(torch::tensor(input).unsqueeze(0), cache).argmax(-1).item<std::int64_t>()};
-    tokens.push_back(input[0]);
-  } while (on_token(input[0]) && std::ssize(tokens) < count);
-  return tokens;
-}
-
-void show_figures(const std::vector<std::int64_t>& tokens, const Stopwatch& watch,
-                  const bigtorch::LoadReport& report, bool json) {
+void show_figures(const Tokens& tokens, const Stopwatch& watch, const bigtorch::LoadReport& report,
+                  bool json) {
   if (json) {
     nlohmann::ordered_json result{{"token_ids", tokens}};
     watch.add_to(result);
@@ -139,18 +109,18 @@ void show_figures(const std::vector<std::int64_t>& tokens, const Stopwatch& watc
 }
 
 void run(const Arguments& arguments) {
-  const std::filesystem::path folder = bigtorch::resolve_model_path(arguments.folder);
-  const Config config = Config::read(folder / "config.json");
+  const ModelFiles files = open_model(arguments.model);
   std::optional<Tokenizer> tokenizer;
-  if (arguments.prompt) tokenizer.emplace(Config::read(folder / "tokenizer.json"));
-  const auto prompt = tokenizer ? tokenizer->encode(*arguments.prompt) : arguments.token_ids;
-  const auto stops = tokenizer ? stop_tokens(folder, config) : std::set<std::int64_t>();
+  if (arguments.prompt) tokenizer = files.tokenizer();
+  const Tokens prompt = tokenizer ? tokenizer->encode(*arguments.prompt) : arguments.token_ids;
+  const Tokens stops = tokenizer ? files.rules.stops : Tokens();
 
   Stopwatch watch;
-  const auto model = bigtorch::init_empty_weights([&] { return make_model(config); });
+  const auto model = bigtorch::init_empty_weights([&] { return make_model(files.config); });
+  files.config.note_unread();
   check_prompt(prompt, arguments.max_new_tokens, *model);
-  const auto report =
-      bigtorch::load_checkpoint_and_dispatch(*model, folder, load_options(arguments, config));
+  const auto report = bigtorch::load_checkpoint_and_dispatch(
+      *model, files.path, load_options(arguments, files.options));
   watch.mark();
 
   TextStream out;
@@ -158,20 +128,21 @@ void run(const Arguments& arguments) {
     show_placement(report);
     out.write(arguments.prompt.value_or(""));
   }
-  const auto tokens = greedy(*model, prompt, arguments.max_new_tokens, [&](std::int64_t token) {
+  const auto on_token = [&](std::int64_t token) {
     watch.mark();
-    if (stops.contains(token)) return false;
+    if (std::count(stops.begin(), stops.end(), token) > 0) return false;
     if (!arguments.json)
       out.write(tokenizer ? tokenizer->decode(token) : std::to_string(token) + " ");
     return true;
-  });
+  };
+  const Tokens tokens = greedy(*model, files.rules, prompt, arguments.max_new_tokens, on_token);
   show_figures(tokens, watch, report, arguments.json);
 }
 
 void define(CLI::App& app, Arguments& arguments) {
-  app.description("Greedy generation with GPT-2 or Llama, within a memory budget.");
-  app.add_option("folder", arguments.folder,
-                 "A Hugging Face folder, or a model id in the local cache")
+  app.description("Greedy generation with GPT-2, Llama, Mistral or Qwen, within a memory budget.");
+  app.add_option("model", arguments.model,
+                 "A Hugging Face folder, a model id in the local cache, or a GGUF file")
       ->required();
   auto* input = app.add_option_group("input")->require_option(1);
   input->add_option("--prompt", arguments.prompt, "The text to continue");

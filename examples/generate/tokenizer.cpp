@@ -1,11 +1,6 @@
 #include "tokenizer.h"
 
-#define PCRE2_CODE_UNIT_WIDTH 8
-#include <pcre2.h>
-
-#include <algorithm>
-#include <memory>
-#include <queue>
+#include "unicode.h"
 
 namespace generate {
 namespace {
@@ -13,217 +8,171 @@ namespace {
 constexpr const char* kGpt2Pattern =
     R"('s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+)";
 
-std::string pcre2_message(int code) {
-  std::array<PCRE2_UCHAR, 256> message{};
-  pcre2_get_error_message(code, message.data(), message.size());
-  return reinterpret_cast<const char*>(message.data());
-}
-
-auto splitter(const std::string& pattern, const Config& origin) {
-  int error = 0;
-  PCRE2_SIZE offset = 0;
-  const std::shared_ptr<pcre2_code> code(
-      pcre2_compile(reinterpret_cast<PCRE2_SPTR>(pattern.data()), pattern.size(),
-                    PCRE2_UTF | PCRE2_UCP, &error, &offset, nullptr),
-      &pcre2_code_free);
-  if (!code) origin.refuse("its split pattern is not valid: " + pcre2_message(error));
-  return [code](std::string_view text, std::vector<std::string_view>& pieces) {
-    const std::unique_ptr<pcre2_match_data, decltype(&pcre2_match_data_free)> match(
-        pcre2_match_data_create(1, nullptr), &pcre2_match_data_free);
-    for (std::size_t start = 0; start < text.size();) {
-      const int result =
-          pcre2_match(code.get(), reinterpret_cast<PCRE2_SPTR>(text.data()), text.size(), start,
-                      PCRE2_NOTEMPTY | (start > 0 ? PCRE2_NO_UTF_CHECK : 0), match.get(), nullptr);
-      if (result == PCRE2_ERROR_NOMATCH) return pieces.push_back(text.substr(start));
-      if (result < 0)
-        throw std::runtime_error("the prompt cannot be split: " + pcre2_message(result));
-      const PCRE2_SIZE* found = pcre2_get_ovector_pointer(match.get());
-      if (found[0] > start) pieces.push_back(text.substr(start, found[0] - start));
-      pieces.push_back(text.substr(found[0], found[1] - found[0]));
-      start = found[1];
-    }
-  };
-}
-
-/// The vocabulary spells each byte as a character: visible Latin-1 as itself, the rest from U+0100.
-std::string raw_bytes(std::string_view spelled) {
-  static const std::string shifted = [] {
-    std::string bytes;
-    for (int byte = 0; byte < 256; ++byte) {
-      if (byte <= 0x20 || (byte >= 0x7F && byte <= 0xA0) || byte == 0xAD)
-        bytes += static_cast<char>(byte);
-    }
-    return bytes;
-  }();
-  std::string bytes;
-  for (std::size_t i = 0; i < spelled.size(); ++i) {
-    unsigned point = static_cast<unsigned char>(spelled[i]);
-    if (point >= 0xE0) return std::string(spelled);
-    if (point >= 0xC0)
-      point = (point & 0x1FU) << 6U | (static_cast<unsigned char>(spelled.at(++i)) & 0x3FU);
-    if (point >= 256 + shifted.size()) return std::string(spelled);
-    bytes += point < 256 ? static_cast<char>(point) : shifted[point - 256];
-  }
-  return bytes;
+[[noreturn]] void refuse_step(const Config& step, const std::string& kind) {
+  step.refuse("the " + kind + " " + Config::quote(step.get<std::string>("type", "none")) +
+              " is not implemented; use --token-ids");
 }
 
 }  // namespace
 
-Tokenizer::Tokenizer(const Config& file) {
-  file.require("normalizer", nullptr);
-  read_pre_tokenizer(file.child("pre_tokenizer"));
+Tokenizer::Tokenizer(const Config& file, std::optional<bool> add_prefix_space)
+    : bpe_(file.child("model")), next_id_(bpe_.size()) {
+  if (file.has("normalizer")) read_normalizer(file.child("normalizer"));
+  read_pre_tokenizer(file.child("pre_tokenizer"), add_prefix_space);
   if (!is_byte_level_) file.refuse("only byte-level BPE is implemented; use --token-ids");
-  read_model(file.child("model"));
   if (file.has("post_processor")) read_post_processor(file.child("post_processor"));
-  for (const auto& item : file.get("added_tokens", nlohmann::json::array())) {
-    const Config token = file.within(item);
-    for (const char* flag : {"single_word", "lstrip", "rstrip"}) token.require(flag, false);
-    const auto& [text, id] =
-        added_.emplace_back(token.get<std::string>("content"), token.get<std::int64_t>("id"));
-    if (text.empty()) file.refuse("an added token is empty");
-    bytes_[id] = text;
-  }
-  std::stable_sort(added_.begin(), added_.end(),
-                   [](const auto& a, const auto& b) { return a.first.size() > b.first.size(); });
+  if (const Config decoder = file.child("decoder"); decoder.has("type"))
+    if (decoder.raw("type") != "ByteLevel") refuse_step(decoder, "decoder");
+  for (const Config& entry : file.children("added_tokens")) add_token(entry);
+  // transformers neither truncates nor pads unless the caller asks it to.
+  file.ignore("version truncation padding");
+  file.refuse_unread();
 }
 
-void Tokenizer::read_model(const Config& model) {
-  model.require("type", "BPE");
-  model.require("dropout", 0.0);
-  model.require("continuing_subword_prefix", "");
-  model.require("end_of_word_suffix", "");
-  ignore_merges_ = model.get("ignore_merges", false);
-  for (const auto& [spelled, id] : model.get<std::map<std::string, std::int64_t>>("vocab"))
-    ids_[bytes_[id] = raw_bytes(spelled)] = id;
-  const auto id_of = [&](const std::string& spelled) {
-    const auto found = ids_.find(raw_bytes(spelled));
-    if (found == ids_.end())
-      model.refuse("a merge uses '" + spelled + "', which is not in the vocabulary");
-    return found->second;
-  };
-  for (const auto& merge : model.raw("merges")) {
-    const std::string text =
-        merge.is_string() ? merge.get<std::string>()
-                          : merge.at(0).get<std::string>() + " " + merge.at(1).get<std::string>();
-    const std::string left = text.substr(0, text.find(' '));
-    const std::string right = text.substr(text.find(' ') + 1);
-    merges_.try_emplace({id_of(left), id_of(right)}, Merge{merges_.size(), id_of(left + right)});
-  }
-}
-
-void Tokenizer::read_pre_tokenizer(const Config& step) {
-  const auto type = step.get<std::string>("type", "none");
+void Tokenizer::read_normalizer(const Config& step) {
+  const auto type = step.get<std::string>("type");
   if (type == "Sequence") {
-    for (const auto& item : step.raw("pretokenizers")) read_pre_tokenizer(step.within(item));
-  } else if (type == "ByteLevel" && !is_byte_level_) {
-    step.require("add_prefix_space", false);
-    if (step.get("use_regex", true)) splitters_.emplace_back(splitter(kGpt2Pattern, step));
-    is_byte_level_ = true;
-  } else if (type == "Digits" && !is_byte_level_) {
-    splitters_.emplace_back(
-        splitter(step.get("individual_digits", false) ? R"(\p{N})" : R"(\p{N}+)", step));
-  } else if (type == "Split" && !is_byte_level_) {
-    step.require("behavior", "Isolated");
-    step.require("invert", false);
-    splitters_.emplace_back(splitter(step.child("pattern").get<std::string>("Regex"), step));
+    for (const Config& item : step.children("normalizers")) read_normalizer(item);
+  } else if (type == "NFC") {
+    composes_ = true;
   } else {
-    step.refuse("the pre-tokenizer '" + type + "' is not implemented; use --token-ids");
+    refuse_step(step, "normalizer");
   }
+}
+
+void Tokenizer::add_split(std::string_view pattern, const Config& step) {
+  steps_.emplace_back([regex = SplitPattern(pattern, step)](std::string_view text, Words& words) {
+    regex.split(text, words);
+  });
+}
+
+void Tokenizer::read_pre_tokenizer(const Config& step, std::optional<bool> add_prefix_space) {
+  const auto type = step.get<std::string>("type", "none");
+  // A step after ByteLevel would see the spelled bytes rather than the text.
+  if (is_byte_level_) refuse_step(step, "pre-tokenizer after ByteLevel");
+  if (type == "Sequence") {
+    for (const Config& item : step.children("pretokenizers"))
+      read_pre_tokenizer(item, add_prefix_space);
+  } else if (type == "ByteLevel") {
+    if (add_prefix_space.value_or(step.get("add_prefix_space", false))) {
+      steps_.emplace_back([](std::string_view text, Words& words) {
+        words.emplace_back(text.starts_with(' ') ? "" : " ").append(text);
+      });
+    }
+    if (step.get("use_regex", true)) add_split(kGpt2Pattern, step);
+    step.ignore("trim_offsets");
+    is_byte_level_ = true;
+  } else if (type == "Digits") {
+    add_split(step.get("individual_digits", false) ? R"(\p{N})" : R"(\p{N}+)", step);
+  } else if (type == "Split") {
+    step.require("behavior", "Isolated");
+    // `invert` swaps the matches with the text between them, and Isolated keeps both.
+    step.ignore("invert");
+    step.child("pattern").require("String", nullptr);
+    add_split(step.child("pattern").get<std::string>("Regex"), step);
+  } else {
+    refuse_step(step, "pre-tokenizer");
+  }
+  step.refuse_unread();
 }
 
 void Tokenizer::read_post_processor(const Config& step) {
   const auto type = step.get<std::string>("type");
   if (type == "Sequence") {
-    for (const auto& item : step.raw("processors")) read_post_processor(step.within(item));
+    for (const Config& item : step.children("processors")) read_post_processor(item);
   } else if (type == "TemplateProcessing") {
-    const nlohmann::json& items = step.raw("single");
-    if (items.empty() || !items.back().contains("Sequence"))
-      step.refuse("tokens after the prompt are not implemented");
-    for (std::size_t i = 0; i + 1 < items.size(); ++i) {
-      const auto name = step.within(items[i]).child("SpecialToken").get<std::string>("id");
-      const auto ids =
-          step.child("special_tokens").child(name).get<std::vector<std::int64_t>>("ids");
-      prefix_.insert(prefix_.end(), ids.begin(), ids.end());
+    if (!prefix_.empty() || !suffix_.empty()) step.refuse("a second template is not implemented");
+    int prompts = 0;
+    for (const Config& item : step.children("single")) {
+      if (item.has("Sequence")) {
+        ++prompts;
+        continue;
+      }
+      const auto name = item.child("SpecialToken").get<std::string>("id");
+      const auto ids = step.child("special_tokens").child(name).get<Tokens>("ids");
+      Tokens& side = prompts == 0 ? prefix_ : suffix_;
+      side.insert(side.end(), ids.begin(), ids.end());
     }
+    if (prompts != 1) step.refuse("its template must hold the prompt once");
   } else if (type != "ByteLevel") {
-    step.refuse("the post-processor '" + type + "' is not implemented");
+    refuse_step(step, "post-processor");
   }
 }
 
-std::vector<std::int64_t> Tokenizer::encode(const std::string& text) const {
-  std::vector<std::int64_t> tokens = prefix_;
-  const std::string_view all = text;
-  std::size_t start = 0;
-  for (std::size_t at = 0; at < all.size();) {
-    const auto added = std::find_if(added_.begin(), added_.end(), [&](const auto& token) {
-      return all.substr(at).starts_with(token.first);
-    });
-    if (added == added_.end()) {
-      ++at;
-      continue;
-    }
-    encode_plain(all.substr(start, at - start), tokens);
-    tokens.push_back(added->second);
-    start = at += added->first.size();
+std::optional<std::int64_t> Tokenizer::find(const std::string& text) const {
+  return is_added(text) ? added_.at(text).id : bpe_.find(text);
+}
+
+void Tokenizer::add_token(const Config& entry) {
+  const auto text = entry.get<std::string>("content");
+  if (text.empty() || !code_points(text)) entry.refuse("an added token is empty or not UTF-8");
+  const std::int64_t id = find(text).value_or(next_id_);
+  if (entry.get("id", id) != id) {
+    entry.refuse("the added token " + Config::quote(text) + " is listed with id " +
+                 entry.raw("id").dump() + ", but the vocabulary gives it " + std::to_string(id));
   }
-  encode_plain(all.substr(start), tokens);
+  if (id == next_id_) ++next_id_;
+  const bool normalized = entry.get("normalized", !entry.get("special", false));
+  added_.insert_or_assign(text,
+                          AddedToken{id, normalized, normalized ? normalize(text) : text, entry});
+  added_texts_[id] = text;
+}
+
+std::string Tokenizer::normalize(std::string_view text) const {
+  return composes_ ? to_nfc(text) : std::string(text);
+}
+
+Tokens Tokenizer::encode(const std::string& text) const {
+  if (!code_points(text)) throw std::runtime_error("the prompt is not valid UTF-8");
+  Tokens tokens = prefix_;
+  encode_around_added(text, /*normalized=*/false, tokens);
+  tokens.insert(tokens.end(), suffix_.begin(), suffix_.end());
   return tokens;
 }
 
-void Tokenizer::encode_plain(std::string_view text, std::vector<std::int64_t>& tokens) const {
-  Pieces pieces{text};
-  for (const auto& split : splitters_) {
-    for (const std::string_view piece : std::exchange(pieces, {})) split(piece, pieces);
+/// Cuts out the added tokens of one kind, leftmost first and then longest, and hands what lies
+/// between them to the next step.
+void Tokenizer::encode_around_added(std::string_view text, bool normalized, Tokens& tokens) const {
+  const auto encode_between = [&](std::string_view between) {
+    if (between.empty()) return;
+    if (normalized)
+      encode_words(between, tokens);
+    else
+      encode_around_added(normalize(between), /*normalized=*/true, tokens);
+  };
+  std::size_t start = 0;
+  for (std::size_t at = 0; at < text.size();) {
+    const AddedToken* longest = nullptr;
+    for (const auto& [content, token] : added_) {
+      if (token.normalized == normalized && text.substr(at).starts_with(token.match) &&
+          (longest == nullptr || token.match.size() > longest->match.size()))
+        longest = &token;
+    }
+    if (longest == nullptr) {
+      ++at;
+      continue;
+    }
+    // These flags matter only for a token that is in the prompt.
+    for (const char* flag : {"single_word", "lstrip", "rstrip"})
+      longest->entry.require(flag, false);
+    encode_between(text.substr(start, at - start));
+    tokens.push_back(longest->id);
+    start = at += longest->match.size();
   }
-  for (const std::string_view word : pieces) encode_word(word, tokens);
+  encode_between(text.substr(start));
 }
 
-void Tokenizer::encode_word(std::string_view word, std::vector<std::int64_t>& tokens) const {
-  if (const auto whole = ids_.find(std::string(word)); ignore_merges_ && whole != ids_.end())
-    return tokens.push_back(whole->second);
-  // A linked list of symbols. The pair of lowest rank merges first, the leftmost among equals.
-  struct Symbol {
-    std::int64_t token;
-    int before;
-    int after;
-  };
-  std::vector<Symbol> symbols;
-  for (const char byte : word) {
-    // As in Python, a byte that the vocabulary lacks is dropped.
-    const auto id = ids_.find(std::string(1, byte));
-    const auto index = static_cast<int>(symbols.size());
-    if (id != ids_.end()) symbols.push_back({id->second, index - 1, index + 1});
+void Tokenizer::encode_words(std::string_view text, Tokens& tokens) const {
+  Words words{std::string(text)};
+  for (const Step& step : steps_) {
+    for (const std::string& piece : std::exchange(words, {})) step(piece, words);
   }
-  const auto count = static_cast<int>(symbols.size());
-  const auto merge_at = [&](int left) -> const Merge* {
-    if (left < 0 || symbols[left].after >= count) return nullptr;
-    const auto merge = merges_.find({symbols[left].token, symbols[symbols[left].after].token});
-    return merge == merges_.end() ? nullptr : &merge->second;
-  };
-  std::priority_queue<std::pair<std::size_t, int>, std::vector<std::pair<std::size_t, int>>,
-                      std::greater<>>
-      queue;
-  const auto offer = [&](int left) {
-    if (const Merge* merge = merge_at(left)) queue.emplace(merge->rank, left);
-  };
-  for (int i = 0; i < count; ++i) offer(i);
-  while (!queue.empty()) {
-    const auto [rank, left] = queue.top();
-    queue.pop();
-    const Merge* merge = merge_at(left);
-    if (merge == nullptr || merge->rank != rank) continue;
-    symbols[left].token = merge->token;
-    symbols[left].after = std::exchange(symbols[symbols[left].after].after, count);
-    if (symbols[left].after < count) symbols[symbols[left].after].before = left;
-    offer(symbols[left].before);
-    offer(left);
-  }
-  for (int i = 0; i < count; i = symbols[i].after) tokens.push_back(symbols[i].token);
+  for (const std::string& word : words) bpe_.encode(word, tokens);
 }
 
 std::string Tokenizer::decode(std::int64_t token) const {
-  const auto found = bytes_.find(token);
-  return found == bytes_.end() ? "" : found->second;
+  const auto added = added_texts_.find(token);
+  return added == added_texts_.end() ? bpe_.decode(token) : added->second;
 }
 
 }  // namespace generate

@@ -1,54 +1,63 @@
 #pragma once
 
-#include <array>
-#include <cstdint>
 #include <functional>
-#include <map>
-#include <string>
-#include <string_view>
-#include <unordered_map>
-#include <vector>
 
+#include "bpe.h"
 #include "config.h"
 
 namespace generate {
 
 /// Byte-level BPE, from a tokenizer.json. Throws for any feature of that file that it lacks.
+///
+/// Text passes through the steps of Hugging Face's tokenizers: added tokens are cut out, the rest
+/// is normalised and cut into words, each word is encoded, and a template puts tokens around all.
 class Tokenizer {
  public:
-  explicit Tokenizer(const Config& file);
+  /// `add_prefix_space`, if given, replaces the file's.
+  explicit Tokenizer(const Config& file, std::optional<bool> add_prefix_space = {});
 
-  [[nodiscard]] std::vector<std::int64_t> encode(const std::string& text) const;
+  /// Makes a text that is always one token, from an entry like those of "added_tokens". It keeps
+  /// the id that it has, or takes the next free one; an entry that states another id is refused.
+  void add_token(const Config& entry);
+  [[nodiscard]] bool is_added(const std::string& text) const { return added_.contains(text); }
+  [[nodiscard]] std::optional<std::int64_t> find(const std::string& text) const;
+
+  [[nodiscard]] Tokens encode(const std::string& text) const;
 
   /// The token's bytes, which may be part of a character.
   [[nodiscard]] std::string decode(std::int64_t token) const;
 
  private:
-  using Pieces = std::vector<std::string_view>;
-  /// Cuts text into a pattern's matches and what lies between them.
-  using Splitter = std::function<void(std::string_view, Pieces&)>;
+  using Words = std::vector<std::string>;
+  /// One step of the pre-tokenizer. It appends what it makes of a piece of text.
+  using Step = std::function<void(std::string_view, Words&)>;
 
-  struct Merge {
-    std::size_t rank;
-    std::int64_t token;
+  struct AddedToken {
+    std::int64_t id;
+    /// Whether it is looked for in the normalised text, after the others have been cut out.
+    bool normalized;
+    /// The text that is looked for.
+    std::string match;
+    Config entry;
   };
 
-  void read_model(const Config& model);
-  void read_pre_tokenizer(const Config& step);
+  void read_normalizer(const Config& step);
+  void read_pre_tokenizer(const Config& step, std::optional<bool> add_prefix_space);
   void read_post_processor(const Config& step);
-  void encode_plain(std::string_view text, std::vector<std::int64_t>& tokens) const;
-  void encode_word(std::string_view word, std::vector<std::int64_t>& tokens) const;
+  void add_split(std::string_view pattern, const Config& step);
+  [[nodiscard]] std::string normalize(std::string_view text) const;
+  void encode_around_added(std::string_view text, bool normalized, Tokens& tokens) const;
+  void encode_words(std::string_view text, Tokens& tokens) const;
 
-  std::vector<Splitter> splitters_;
+  Bpe bpe_;
+  bool composes_ = false;
+  std::vector<Step> steps_;
   bool is_byte_level_ = false;
-  bool ignore_merges_ = false;
-  /// By their raw bytes.
-  std::unordered_map<std::string, std::int64_t> ids_;
-  std::unordered_map<std::int64_t, std::string> bytes_;
-  std::map<std::pair<std::int64_t, std::int64_t>, Merge> merges_;
-  /// Longest first.
-  std::vector<std::pair<std::string, std::int64_t>> added_;
-  std::vector<std::int64_t> prefix_;
+  std::map<std::string, AddedToken> added_;
+  std::unordered_map<std::int64_t, std::string> added_texts_;
+  std::int64_t next_id_;
+  Tokens prefix_;
+  Tokens suffix_;
 };
 
 }  // namespace generate

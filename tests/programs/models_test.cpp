@@ -1,6 +1,6 @@
 #include "generate/models.h"
 
-#include "generate/tokenizer.h"
+#include "generate/model_files.h"
 #include "simulator/simulator.h"
 #include "support/devices.h"
 
@@ -10,8 +10,8 @@ namespace {
 using LanguageModel = std::shared_ptr<generate::LanguageModel>;
 
 LanguageModel empty_language_model(const fs::path& folder) {
-  return init_empty_weights(
-      [&] { return generate::make_model(generate::Config::read(folder / "config.json")); });
+  const generate::Config config = generate::open_model(folder).config;
+  return init_empty_weights([&] { return generate::make_model(config); });
 }
 
 /// The logits after five tokens, three more, and then each of the rest.
@@ -21,6 +21,12 @@ at::Tensor logits_in_steps(const LanguageModel& model, const at::Tensor& tokens)
   for (const at::Tensor& part : tokens.split_with_sizes({5, 3, 1, 1, 1, 1}, 1))
     logits.push_back(model->forward(part, cache));
   return torch::stack(logits, 1).cpu();
+}
+
+testing::AssertionResult gives_expected_logits(const LanguageModel& model, const fs::path& folder) {
+  const StateDict expected = load_state_dict(folder / "expected.safetensors");
+  return close(logits_in_steps(model, expected.at("tokens")),
+               expected.at("logits").index_select(1, torch::tensor({4, 7, 8, 9, 10, 11})), 1e-4);
 }
 
 /// The logits of each of 32 greedy steps.
@@ -37,7 +43,7 @@ at::Tensor greedy_logits(const fs::path& folder, const std::vector<std::int64_t>
 
 void check_hub_model(const std::string& id, const fs::path& folder) {
   const auto answers = nlohmann::json::parse(read_bytes(fixture("hub_answers.json")))[id];
-  const generate::Tokenizer tokenizer(generate::Config::read(folder / "tokenizer.json"));
+  const generate::Tokenizer tokenizer = generate::open_model(folder).tokenizer();
   for (const auto& item : answers["texts"])
     EXPECT_EQ(nlohmann::json(tokenizer.encode(item[0])), item[1]) << item[0];
 
@@ -51,15 +57,33 @@ void check_hub_model(const std::string& id, const fs::path& folder) {
 }  // namespace
 
 TEST(Models, TinyOnesGiveTransformersLogits) {
-  for (const char* name : {"tiny_gpt2", "tiny_llama", "tiny_llama3"}) {
-    const StateDict expected = load_state_dict(fixture(name) / "expected.safetensors");
+  for (const char* name : {"tiny_gpt2", "tiny_llama", "tiny_llama3", "generate/llama3",
+                           "generate/mistral", "generate/qwen2", "generate/qwen3"}) {
     const LanguageModel model = empty_language_model(fixture(name));
     load_checkpoint_and_dispatch(model, fixture(name), on_disk());
-    EXPECT_TRUE(close(logits_in_steps(model, expected.at("tokens")),
-                      expected.at("logits").index_select(1, torch::tensor({4, 7, 8, 9, 10, 11})),
-                      1e-4))
-        << name;
+    EXPECT_TRUE(gives_expected_logits(model, fixture(name))) << name;
   }
+}
+
+TEST(Models, AGgufFileAloneGivesTheLogitsOfItsFolder) {
+  for (const std::string name : {"llama3", "mistral", "qwen2", "qwen3", "smollm"}) {
+    const fs::path path = fixture("generate/" + name + ".gguf");
+    const LanguageModel model = empty_language_model(path);
+    LoadOptions options = generate::open_model(path).options;
+    options.strict = true;
+    load_checkpoint_and_dispatch(model, path, options);
+    EXPECT_TRUE(gives_expected_logits(model, fixture("generate/" + name))) << name;
+  }
+}
+
+TEST(Models, ASlidingWindowKeepsTheCacheShort) {
+  const fs::path folder = fixture("generate/mistral");
+  const LanguageModel model = empty_language_model(folder);
+  load_checkpoint_and_dispatch(model, folder);
+  generate::Cache cache;
+  model->forward(torch::arange(20).unsqueeze(0), cache);
+  // The window is 4, and the next token is one of them.
+  EXPECT_EQ(cache.layers.at(1).keys.size(2), 3);
 }
 
 TEST(Models, Gpt2GivesTransformersTokens) {

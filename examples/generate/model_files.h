@@ -1,0 +1,36 @@
+#pragma once
+
+#include <bigtorch/offload/load_options.h>
+
+#include <filesystem>
+#include <functional>
+
+#include "config.h"
+#include "greedy.h"
+#include "tokenizer.h"
+
+namespace generate {
+
+/// What a Hugging Face folder or a GGUF file says about its model.
+struct ModelFiles {
+  /// What to load the weights from.
+  std::filesystem::path path;
+  /// In the form of a config.json.
+  Config config;
+  GreedyRules rules;
+  /// Reads the tokenizer, which a model that is given token ids need not have.
+  std::function<Tokenizer()> tokenizer;
+  /// The dtypes and the key rules that the files call for.
+  bigtorch::LoadOptions options;
+};
+
+/// A folder, a model id in the local Hugging Face cache, or a GGUF file. Throws for a setting that
+/// would change the tokens and is not implemented.
+ModelFiles open_model(const std::filesystem::path& name);
+
+ModelFiles open_gguf(const std::filesystem::path& path);
+
+/// tokenizer.json, with what tokenizer_config.json and its older companions add to it.
+Tokenizer read_folder_tokenizer(const std::filesystem::path& folder, const Config& model_config);
+
+}  // namespace generate
