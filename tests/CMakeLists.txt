@@ -36,7 +36,12 @@ if(BIGTORCH_BUILD_EXAMPLES)
   add_test_group(files programs)
   target_link_libraries(bigtorch_tests PRIVATE bigtorch_models)
   target_compile_definitions(bigtorch_tests PRIVATE BIGTORCH_BIN_DIR="$<TARGET_FILE_DIR:bigtorch-cli>")
-  add_dependencies(bigtorch_tests bigtorch-cli bigtorch-generate)
+  if(CMAKE_GENERATOR MATCHES Ninja)
+    # With add_dependencies, no test would compile until the programs were linked.
+    set_property(TARGET bigtorch_tests PROPERTY LINK_DEPENDS $<TARGET_FILE:bigtorch-cli> $<TARGET_FILE:bigtorch-generate>)
+  else()
+    add_dependencies(bigtorch_tests bigtorch-cli bigtorch-generate)
+  endif()
 endif()
 
 gtest_discover_tests(bigtorch_tests DISCOVERY_TIMEOUT 120 TEST_FILTER "-Simulated*"
