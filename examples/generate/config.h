@@ -1,7 +1,7 @@
 #pragma once
 
-#include <bigtorch/detail/io/file.h>
 #include <bigtorch/error.h>
+#include <bigtorch/util/text_file.h>
 
 #include <cmath>
 #include <filesystem>

@@ -2,6 +2,7 @@
 
 // The whole public interface.
 
+#include "bigtorch/checkpoint/byte_source.h"
 #include "bigtorch/checkpoint/checkpoint.h"
 #include "bigtorch/checkpoint/rules.h"
 #include "bigtorch/checkpoint/save.h"
@@ -23,3 +24,4 @@
 #include "bigtorch/util/environment.h"
 #include "bigtorch/util/forward.h"
 #include "bigtorch/util/nested.h"
+#include "bigtorch/util/text_file.h"

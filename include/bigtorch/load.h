@@ -32,13 +32,16 @@ BIGTORCH_API LoadReport load_checkpoint_in_model(ModuleRef model,
 struct StateDictOptions {
   /// Tensors on "disk", or not in the map, go to the CPU.
   DeviceMap device_map{};
-  /// For floating-point tensors. Default: the file's.
+  /// For floating-point tensors, and an error if some are quantised. Default: the file's.
   std::optional<at::ScalarType> dtype{};
+  /// As in CheckpointOptions.
   std::optional<std::string> key{};
   Progress progress{};
+  /// As in CheckpointOptions.
+  bool allow_partial = false;
 };
 
-/// Reads every tensor of a checkpoint into memory.
+/// Reads into memory every tensor that a Checkpoint of the same location would list.
 [[nodiscard]] BIGTORCH_API StateDict load_state_dict(const CheckpointLocation& checkpoint,
                                                      const StateDictOptions& options = {});
 

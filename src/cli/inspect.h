@@ -1,7 +1,6 @@
 #pragma once
 
 #include <bigtorch/checkpoint/checkpoint.h>
-#include <bigtorch/module/sizes.h>
 #include <bigtorch/preview.h>
 
 #include <iomanip>
@@ -24,11 +23,25 @@ inline std::map<std::string, std::int64_t> bytes_by_dtype(const bigtorch::Checkp
   return bytes;
 }
 
+/// Says which nested entry was taken, and what else the checkpoint holds.
+inline void print_left_out(const bigtorch::Checkpoint& checkpoint) {
+  if (!checkpoint.key().empty())
+    std::cout << "from the entry '" << bigtorch::printable(checkpoint.key()) << "'\n";
+  for (const auto& name : checkpoint.left_out())
+    std::cout << "left out: " << bigtorch::printable(name) << '\n';
+}
+
+/// The bytes under each dotted name of a checkpoint.
 class SizeTree {
  public:
   explicit SizeTree(const bigtorch::Checkpoint& checkpoint)
-      : tree_(bigtorch::tree_of_names(checkpoint.tensors())),
-        sizes_(bigtorch::detail::node_sizes(tree_)) {}
+      : tree_(bigtorch::tree_of_names(checkpoint.tensors())), sizes_(tree_.size()) {
+    // A node comes after its parent.
+    for (int i = tree_.size() - 1; i > 0; --i) {
+      if (!tree_[i].is_module()) sizes_[i] = tree_[i].bytes();
+      sizes_[tree_[i].parent] += sizes_[i];
+    }
+  }
 
   [[nodiscard]] std::int64_t total() const { return sizes_[0]; }
 
@@ -53,7 +66,8 @@ class SizeTree {
 
  private:
   [[nodiscard]] std::string own_name(int node) const {
-    return bigtorch::printable(bigtorch::detail::last_component(tree_[node].name));
+    const std::string& name = tree_[node].name;
+    return bigtorch::printable(name.substr(name.rfind('.') + 1));
   }
 
   [[nodiscard]] bool alike(int a, int b) const {
@@ -69,10 +83,9 @@ class SizeTree {
 };
 
 inline void inspect_as_json(const bigtorch::Checkpoint& checkpoint) {
-  nlohmann::json result{{"path", checkpoint.path()},
-                        {"dtypes", bytes_by_dtype(checkpoint)},
-                        {"metadata", checkpoint.metadata()},
-                        {"tensors", nlohmann::json::object()}};
+  nlohmann::json result{{"path", checkpoint.path()},         {"dtypes", bytes_by_dtype(checkpoint)},
+                        {"key", checkpoint.key()},           {"left_out", checkpoint.left_out()},
+                        {"metadata", checkpoint.metadata()}, {"tensors", nlohmann::json::object()}};
   std::int64_t total = 0;
   for (const auto& [name, tensor] : checkpoint.tensors()) {
     result["tensors"][name] = {{"dtype", bigtorch::dtype_name(tensor.scalar_type())},
@@ -91,7 +104,9 @@ inline void inspect(const bigtorch::Checkpoint& checkpoint) {
   const SizeTree tree(checkpoint);
   std::cout << bigtorch::printable(checkpoint.path().string()) << ": "
             << checkpoint.tensors().size() << " tensors, " << terminal::human_bytes(tree.total())
-            << "\n\n";
+            << '\n';
+  print_left_out(checkpoint);
+  std::cout << '\n';
   tree.print();
   std::cout << "\ndtypes\n";
   for (const auto& [dtype, bytes] : bytes_by_dtype(checkpoint))

@@ -11,6 +11,7 @@ namespace {
 struct Arguments {
   std::string path;
   std::optional<std::string> key;
+  bool allow_partial = false;
   bool json = false;
   std::string max_memory;
   std::string out;
@@ -18,7 +19,7 @@ struct Arguments {
   std::string max_shard_size = "5GB";
 
   [[nodiscard]] bigtorch::Checkpoint open() const {
-    return bigtorch::Checkpoint(path, {.key = key});
+    return bigtorch::Checkpoint(path, {.key = key, .allow_partial = allow_partial});
   }
 };
 
@@ -30,6 +31,7 @@ void convert(const Arguments& arguments) {
   bigtorch::save_tensors(checkpoint.tensors(), arguments.out, options);
   std::cout << "wrote " << checkpoint.tensors().size() << " tensors to "
             << bigtorch::printable(arguments.out) << '\n';
+  print_left_out(checkpoint);
 }
 
 void define(CLI::App& app, Arguments& arguments) {
@@ -43,12 +45,17 @@ void define(CLI::App& app, Arguments& arguments) {
     sub->add_option_function<std::string>(
         "--key", [&arguments](const std::string& key) { arguments.key = key; },
         "The entry of a nested file that holds the weights");
+    sub->add_flag("--allow-partial", arguments.allow_partial, "Take one shard without the others");
     return sub;
   };
 
   CLI::App* sub = command("inspect", "Show sizes, dtypes and shards");
   sub->add_flag("--json", arguments.json);
-  sub->callback([&] { (arguments.json ? inspect_as_json : inspect)(arguments.open()); });
+  sub->callback([&] {
+    // Looking at one shard is harmless, and the output says that it is one.
+    arguments.allow_partial = true;
+    (arguments.json ? inspect_as_json : inspect)(arguments.open());
+  });
 
   sub = command("plan", "Show what would go where");
   sub->add_option("--max-memory", arguments.max_memory,

@@ -56,6 +56,20 @@ void add_module(ModuleTree& tree, int parent, const std::string& name,
     add_tensor(tree, self, ModuleTree::Kind::kBuffer, item.name, item.value);
 }
 
+/// Freezing turns attributes into constants of the graph, "training" among them.
+bool has_frozen_weights(const torch::jit::Module& module) {
+  if (module.hasattr("training")) return false;
+  for (const auto& method : module.get_methods()) {
+    if (!method.function().isGraphFunction()) continue;
+    const auto graph = method.graph();
+    for (const torch::jit::Node* node : graph->nodes()) {
+      if (node->kind() == c10::prim::Constant && node->output()->type()->cast<c10::TensorType>())
+        return true;
+    }
+  }
+  return false;
+}
+
 }  // namespace
 
 ModuleTree::ModuleTree(ModuleRef model) {
@@ -64,6 +78,7 @@ ModuleTree::ModuleTree(ModuleRef model) {
     add_module(*this, -1, "", *model.eager());
   } else {
     add_module(*this, -1, "", *model.script());
+    is_frozen_script_ = has_frozen_weights(*model.script());
   }
   link_ties();
 }

@@ -1,134 +1,136 @@
-// Opens a checkpoint: tells each file's format from its content, and joins shards by their index.
+// Opens a checkpoint, wherever it is and however many files it has.
 
 #include "bigtorch/checkpoint/checkpoint.h"
 
-#include <set>
-
-#include "bigtorch/plan/budget.h"
-#include "formats/formats.h"
+#include "bigtorch/detail/io/unreadable.h"
+#include "formats/composite.h"
 #include "formats/gguf.h"
+#include "formats/nested.h"
+#include "formats/partial.h"
+#include "formats/shards.h"
 
 namespace bigtorch {
 namespace detail {
 namespace {
 
-/// More files than this are opened for each read, since a process may hold only about a thousand.
-constexpr std::size_t kMostHeldFiles = 256;
+/// A source of the user's. Whatever it throws becomes a CheckpointError that names it.
+class UserSource final : public ByteSource {
+ public:
+  explicit UserSource(FilePtr source)
+      : source_(std::move(source)), name_(source_->name()), size_(source_->size()) {}
 
-std::string head_of(const File& file) {
-  return file.read_string(0, std::min<std::int64_t>(file.size(), 256));
-}
-
-/// The start of a text file, without a byte order mark, white space or UTF-16's zeros.
-std::string text_start(std::string head) {
-  std::erase(head, '\0');
-  return head.substr(std::min(head.find_first_not_of("\xEF\xBB\xBF\xFF\xFE \t\r\n"), head.size()));
-}
-
-bool is_safetensors(const std::string& head) {
-  // Any real length ends in four zero bytes, which no text has. An absurd one is refused as such.
-  return head.size() > 8 && head[8] == '{' &&
-         (head.compare(4, 4, std::string(4, '\0')) == 0 || !text_start(head).starts_with('{'));
-}
-
-FileContents read_weights_file(const FilePtr& file, const CheckpointOptions& options) {
-  const std::string head = head_of(*file);
-  const std::string& name = file->name();
-  if (is_safetensors(head)) return read_safetensors(file);
-  if (head.starts_with("PK\3\4")) return read_torch_zip(file, options);
-  // torch's magic number, as pickle protocols from 2 and below 2 write it.
-  for (const char* magic :
-       {"\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19", "L119547037146038801333356L"}) {
-    if (head.find(magic) < 16) return read_torch_legacy(file, options);
-  }
-  const std::string start = text_start(head);
-  if (head.empty()) fail<CheckpointError>(name, " is empty. Download it again.");
-  if (start.starts_with("version https://git-lfs"))
-    fail<CheckpointError>(name, " is a Git LFS pointer, not the weights. Run 'git lfs pull'.");
-  if (start.starts_with('<') && head.find('\0') == std::string::npos)
-    fail<CheckpointError>(name, " is an HTML page, not the weights. Download the raw file.");
-  if (head.starts_with("GGUF"))
-    fail<CheckpointError>(name, " is a GGUF file, which cannot be a shard of an index");
-  if (head.size() <= 8)
-    fail<CheckpointError>(name, " is truncated: it has only ", head.size(),
-                          " bytes. Download it again.");
-  fail<CheckpointError>(name, " is neither safetensors nor a file that torch saved");
-}
-
-LazyTensor raw_tensor(const IndexEntry& entry, const FilePtr& file) {
-  const std::int64_t bytes = byte_size(entry.sizes, entry.dtype);
-  if (file->size() != bytes) {
-    fail<CheckpointError>(file->name(), file->size() < bytes ? " is truncated" : " is damaged",
-                          ": it has ", grouped(file->size()), " bytes and its index describes ",
-                          grouped(bytes));
-  }
-  return {entry.dtype, {.file = file, .sizes = entry.sizes}};
-}
-
-/// The index decides which file each tensor comes from.
-FileContents read_indexed(const std::filesystem::path& index, const CheckpointOptions& options,
-                          std::vector<Checkpoint::Shard>& shards) {
-  const std::vector<IndexEntry> entries = read_index(index);
-  std::map<std::string_view, std::optional<FileContents>> opened;
-  for (const auto& entry : entries) opened.try_emplace(entry.file);
-  FileContents all;
-  const auto open = [&](const IndexEntry& entry) {
-    const std::filesystem::path path = index.parent_path() / entry.file;
-    if (std::error_code error; !std::filesystem::exists(path, error) && !error) {
-      fail<CheckpointError>(path.string(), " is missing, though ", index.filename().string(),
-                            " lists it. Download it again.");
+  void read(std::int64_t offset, std::span<std::byte> out) const override {
+    const auto refuse = [&](const char* cause) {
+      fail<CheckpointError>("cannot read ", grouped(std::ssize(out)), " bytes at offset ",
+                            grouped(offset), " of ", name_, ": ", cause);
+    };
+    if (out.empty()) return;
+    if (offset < 0 || std::ssize(out) > size_ - offset) refuse("they lie past its end");
+    try {
+      source_->read(offset, out);
+    } catch (const std::exception& error) {
+      refuse(error.what());
+    } catch (...) {
+      refuse("its read() threw something that is not a std::exception");
     }
-    const auto file = std::make_shared<const File>(path, opened.size() <= kMostHeldFiles);
-    FileContents contents = entry.key.empty() ? FileContents{"raw", {{"", raw_tensor(entry, file)}}}
-                                              : read_weights_file(file, options);
-    shards.push_back({path, contents.format, file->size()});
-    all.metadata.merge(contents.metadata);
-    return contents;
-  };
-  for (const auto& entry : entries) {
-    auto& shard = opened[entry.file];
-    if (!shard) shard = open(entry);
-    const LazyTensor* tensor = shard->tensors.find(entry.key);
-    if (tensor == nullptr) {
-      fail<CheckpointError>((index.parent_path() / entry.file).string(), " lacks '", entry.key,
-                            "', which ", index.filename().string(), " puts there");
-    }
-    if (!all.tensors.set(entry.name, *tensor))
-      fail<CheckpointError>(index.string(), " lists '", entry.name, "' twice");
   }
-  std::sort(shards.begin(), shards.end(),
-            [](const auto& a, const auto& b) { return a.path < b.path; });
-  return all;
+  [[nodiscard]] std::int64_t size() const override { return size_; }
+  [[nodiscard]] const std::string& name() const override { return name_; }
+
+ private:
+  FilePtr source_;
+  std::string name_;
+  std::int64_t size_;
+};
+
+OpenedCheckpoint open_one_file(const FilePtr& file, const CheckpointOptions& options) {
+  OpenedCheckpoint opened{.path = file->name()};
+  if (is_gguf_file(*file)) {
+    opened.contents = read_gguf(file, options, opened.shards);
+  } else {
+    opened.contents = read_weights_file(file, options);
+    opened.shards.push_back({opened.path, opened.contents.format, file->size()});
+  }
+  refuse_distributed(opened.path, opened.contents, /*is_indexed=*/false);
+  // Scales may lie in another entry than their codes.
+  opened.contents.tensors = mark_composite_weights(std::move(opened.contents.tensors));
+  if (options.key) opened.contents = select_entry(opened.contents, options.key, opened.path);
+  return opened;
+}
+
+OpenedCheckpoint open_sources(const std::vector<FilePtr>& sources,
+                              const CheckpointOptions& options) {
+  std::vector<FilePtr> files;
+  for (const FilePtr& source : sources) {
+    if (!source) fail<CheckpointError>("a source of the checkpoint is null");
+    files.push_back(std::make_shared<UserSource>(source));
+    if (is_json_file(*files.back()))
+      fail<CheckpointError>(source->name(),
+                            " is JSON. Give the shards as sources, without an index.");
+  }
+  OpenedCheckpoint opened =
+      files.size() == 1 ? open_one_file(files[0], options) : open_shards(files, options);
+  opened.missing_part = shards_missing_by_name(opened.shards);
+  return opened;
+}
+
+[[noreturn]] void fail_for_part(const OpenedCheckpoint& opened, const char* advice) {
+  fail<CheckpointError>(opened.path.string(), " is only a part of a checkpoint: it lacks ",
+                        opened.missing_part, ". ", advice);
+}
+
+OpenedCheckpoint open_path(const std::filesystem::path& named, const CheckpointOptions& options) {
+  std::filesystem::path path = resolve_model_path(named);
+  std::error_code ignored;
+  const bool is_folder = std::filesystem::is_directory(path, ignored);
+  if (is_folder) path = choose_in_folder(path);
+  const auto file = std::make_shared<const File>(path);
+  if (is_json_file(*file)) {
+    OpenedCheckpoint opened = open_index(path, options);
+    opened.missing_part = shards_missing_by_name(opened.shards);
+    return opened;
+  }
+  OpenedCheckpoint opened = open_one_file(file, options);
+  if (opened.shards.size() == 1) opened.missing_part = shards_missing_beside(opened.shards[0]);
+  // Whoever names a folder means the whole model.
+  if (is_folder && !opened.missing_part.empty())
+    fail_for_part(opened, "Download the other shards and their index.");
+  return opened;
 }
 
 }  // namespace
+
+OpenedCheckpoint open_checkpoint(const CheckpointLocation& location,
+                                 const CheckpointOptions& options) {
+  if (location.sources().empty() && location.path().empty())
+    fail<CheckpointError>("no checkpoint was given: the path or the list of sources is empty");
+  OpenedCheckpoint opened = location.sources().empty() ? open_path(location.path(), options)
+                                                       : open_sources(location.sources(), options);
+  FileContents& contents = opened.contents;
+  // The codes of a weight may lie in one shard, and its scale in the next.
+  contents.tensors = mark_composite_weights(std::move(contents.tensors));
+  if (!opened.missing_part.empty()) contents.left_out.push_back(opened.missing_part);
+  return opened;
+}
+
 }  // namespace detail
 
-Checkpoint::Checkpoint(const std::filesystem::path& path, const CheckpointOptions& options)
-    : path_(resolve_model_path(path)) {
-  if (std::error_code ignored; std::filesystem::is_directory(path_, ignored))
-    path_ = detail::choose_in_folder(path_);
-  const auto file = std::make_shared<const detail::File>(path_);
-  const std::string head = detail::head_of(*file);
-  detail::FileContents contents;
-  if (!detail::is_safetensors(head) && detail::text_start(head).starts_with('{')) {
-    contents = detail::read_indexed(path_, options, shards_);
-  } else if (!detail::is_safetensors(head) && head.starts_with("GGUF")) {
-    contents = detail::read_gguf(file, options, shards_);
-  } else {
-    contents = detail::read_weights_file(file, options);
-    shards_.push_back({path_, contents.format, file->size()});
+Checkpoint::Checkpoint(const CheckpointLocation& location, const CheckpointOptions& options) {
+  detail::OpenedCheckpoint opened = detail::open_checkpoint(location, options);
+  if (!opened.missing_part.empty() && !options.allow_partial) {
+    detail::fail_for_part(
+        opened, "Name the whole checkpoint, or take this part with the option 'allow_partial'.");
   }
-  const bool nests = std::any_of(shards_.begin(), shards_.end(), [](const Shard& shard) {
-    return shard.format.starts_with("torch");
-  });
-  if (!nests && !options.key.value_or("").empty()) {
-    detail::fail<CheckpointError>(path_.string(), " has no nested entries, so the key '",
-                                  *options.key, "' means nothing in it");
-  }
+  detail::FileContents& contents = opened.contents;
+  if (!contents.entries.empty()) contents = detail::select_entry(contents, {}, opened.path);
+  for (const auto& [name, tensor] : contents.tensors) detail::require_readable(tensor);
+  path_ = std::move(opened.path);
+  shards_ = std::move(opened.shards);
   tensors_ = std::move(contents.tensors);
   metadata_ = std::move(contents.metadata);
   gguf_ = std::move(contents.gguf);
+  key_ = std::move(contents.key);
+  left_out_ = std::move(contents.left_out);
 }
 
 }  // namespace bigtorch

@@ -38,7 +38,7 @@ GgufHeader join_gguf_parts(const std::string& stem, std::int64_t count,
     const std::string path = stem + gguf_part_suffix(index, count);
     if (std::error_code error; !std::filesystem::exists(path, error) && !error)
       fail<CheckpointError>(path, " is missing from a split model. Download it too.");
-    const auto file = std::make_shared<const File>(path, /*hold=*/count <= 256);
+    const auto file = std::make_shared<const File>(path, hold_for_shards(count));
     GgufHeader part = read_gguf_header(file);
     if (part.metadata.at<std::int64_t>("split.no") != index ||
         part.metadata.at<std::int64_t>("split.count") != count) {
@@ -67,6 +67,9 @@ FileContents read_gguf(const FilePtr& file, const CheckpointOptions& options,
   // Merging the parts with llama-gguf-split leaves a count of 0.
   const auto* count = model.metadata.find<std::int64_t>("split.count");
   if (count != nullptr && *count > 1) {
+    if (dynamic_cast<const File*>(file.get()) == nullptr)
+      fail<CheckpointError>(file->name(),
+                            " is a part of a split GGUF model, which opens only by its path");
     model = join_gguf_parts(gguf_stem(file->name(), model.metadata, *count), *count, shards);
   } else {
     shards.push_back({file->name(), "gguf", file->size()});

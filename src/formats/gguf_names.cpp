@@ -2,7 +2,7 @@
 
 #include "formats/gguf_names.h"
 
-#include "bigtorch/checkpoint/rules.h"
+#include "bigtorch/detail/core/patterns.h"
 
 namespace bigtorch::detail {
 namespace {

@@ -2,6 +2,7 @@
 // folder.
 
 #include "bigtorch/detail/weight/write.h"
+#include "bigtorch/util/text_file.h"
 #include "formats/tensor_fields.h"
 
 namespace bigtorch::detail {
@@ -40,7 +41,7 @@ IndexEntry offload_entry(const TensorFields& fields, const std::filesystem::path
 std::vector<IndexEntry> read_index(const std::filesystem::path& path) {
   const std::string origin = path.string();
   const std::string json = read_text_file(path);
-  // Beside a weight map anything may stand, so its presence is settled first.
+  // Beside a weight map anything may stand, so a first pass finds out whether there is one.
   bool has_map = false;
   if (json.find("\"weight_map\"") != std::string::npos) {
     walk_json(json, origin, [&](const JsonPath& keys, const JsonValue& value) {
@@ -60,7 +61,10 @@ std::vector<IndexEntry> read_index(const std::filesystem::path& path) {
         }
         if (entries.size() == kMostTensors)
           fail<CheckpointError>(origin, " lists more than ", grouped(kMostTensors), " tensors");
-        entries.push_back({keys.back(), confined(std::string(value.text), origin), keys.back()});
+        entries.push_back({.name = keys.back(),
+                           .file = confined(std::string(value.text), origin),
+                           .key = keys.back(),
+                           .is_shard = true});
       });
   if (entries.empty()) fail<CheckpointError>(origin, " lists no tensors");
   return entries;

@@ -4,7 +4,9 @@
 #include <cstdlib>
 
 #include "bigtorch/plan/budget.h"
+#include "bigtorch/util/text_file.h"
 #include "formats/gguf.h"
+#include "formats/partial.h"
 
 namespace bigtorch {
 namespace detail {
@@ -60,14 +62,17 @@ std::filesystem::path choose_in_folder(const std::filesystem::path& folder) {
   }
   std::vector<std::string> indexes;
   std::vector<std::string> weights;
+  bool is_distributed = false;
   std::error_code error;
   for (const auto& entry : std::filesystem::directory_iterator(folder, error)) {
     const std::string name = entry.path().filename();
     if (name.starts_with('.')) continue;
-    if (name == "index.json" || name.ends_with(".index.json")) indexes.push_back(name);
+    if (name == "index.json" || is_shard_index_name(name)) indexes.push_back(name);
     if (is_weights_name(name)) weights.push_back(name);
+    if (name.ends_with(".distcp") || name.starts_with("shard-00001-model-")) is_distributed = true;
   }
   if (error) fail<CheckpointError>("cannot list ", folder.string(), ": ", error.message());
+  if (is_distributed && indexes.empty()) fail_for_distributed(folder);
   auto& candidates = indexes.empty() ? weights : indexes;
   if (candidates.size() == 1) return folder / candidates[0];
   if (candidates.empty())

@@ -1,8 +1,10 @@
-// The opcodes are those that Python's pickletools module documents.
+// Runs a pickle's opcodes on a stack, as Python does, but only ever builds plain data.
 
 #include "formats/pickle.h"
 
 #include <charconv>
+
+#include "formats/pickle_opcodes.h"
 
 namespace bigtorch::detail {
 
@@ -12,173 +14,181 @@ class Pickle::Machine {
       : pickle_(pickle), in_(in), budget_(kMostMemory - std::ssize(in.rest())) {}
 
   Value run() {
-    for (auto opcode = in_.number<std::uint8_t>(); opcode != '.';
-         opcode = in_.number<std::uint8_t>()) {
+    for (auto opcode = in_.number<Opcode>(); opcode != Opcode::kStop;
+         opcode = in_.number<Opcode>()) {
       if (++steps_ > kMostSteps) refuse("has too many opcodes");
       if (!push_scalar(opcode) && !push_string(opcode) && !build_container(opcode) &&
-          !build_object(opcode) && !manage(opcode)) {
-        refuse(text("has the unknown opcode ", int{opcode}));
+          !build_object(opcode) && !manage_stack(opcode)) {
+        refuse(text("has the unknown opcode ", static_cast<int>(opcode)));
       }
     }
     return pop();
   }
 
  private:
-  /// For the bytes and all that is built from them: enough for 150,000 tensors in one file.
+  using Opcode = PickleOpcode;
+
+  /// The memory for the pickle and all that is built from it. It is enough for 150,000 tensors in
+  /// one file.
   static constexpr std::int64_t kMostMemory = 168 << 20;
   static constexpr std::int64_t kMostSteps = 20'000'000;
   static constexpr std::int64_t kValueBytes = sizeof(Value);
 
-  bool push_scalar(std::uint8_t opcode) {
+  // Each of the next five functions runs the opcodes of one kind, and returns false for any other.
+
+  bool push_scalar(Opcode opcode) {
     switch (opcode) {
-      case 'N':
+      case Opcode::kNone:
         return push({});
-      case 0x88:
+      case Opcode::kNewTrue:
         return push({Kind::kInteger, 1});
-      case 0x89:
+      case Opcode::kNewFalse:
         return push({Kind::kInteger, 0});
-      case 'K':
+      case Opcode::kBinInt1:
         return push({Kind::kInteger, in_.number<std::uint8_t>()});
-      case 'M':
+      case Opcode::kBinInt2:
         return push({Kind::kInteger, in_.number<std::uint16_t>()});
-      case 'J':
+      case Opcode::kBinInt:
         return push({Kind::kInteger, in_.number<std::int32_t>()});
-      case 'I':
-      case 'L':
+      case Opcode::kInt:
+      case Opcode::kLong:
         return push(decimal(in_.line()));
-      case 0x8a:
+      case Opcode::kLong1:
         return push(twos_complement(in_.take(in_.number<std::uint8_t>())));
-      case 0x8b:
+      case Opcode::kLong4:
         return push(twos_complement(in_.take(in_.number<std::uint32_t>())));
-      case 'G':
+      case Opcode::kBinFloat:
         return push(skipped(in_.take(8)));
-      case 'F':
-      case 'P':
+      case Opcode::kFloat:
+      case Opcode::kPersId:
         return push(skipped(in_.line()));
-      case 0x82:
+      case Opcode::kExt1:
         return push(skipped(in_.take(1)));
-      case 0x83:
+      case Opcode::kExt2:
         return push(skipped(in_.take(2)));
-      case 0x84:
+      case Opcode::kExt4:
         return push(skipped(in_.take(4)));
       default:
         return false;
     }
   }
 
-  bool push_string(std::uint8_t opcode) {
+  bool push_string(Opcode opcode) {
     switch (opcode) {
-      case 'U':
-      case 'C':
-      case 0x8c:
+      case Opcode::kShortBinString:
+      case Opcode::kShortBinBytes:
+      case Opcode::kShortBinUnicode:
         return push(string(in_.take(in_.number<std::uint8_t>())));
-      case 'T':
-      case 'B':
-      case 'X':
+      case Opcode::kBinString:
+      case Opcode::kBinBytes:
+      case Opcode::kBinUnicode:
         return push(string(in_.take(in_.number<std::uint32_t>())));
-      case 0x8d:
-      case 0x8e:
-      case 0x96:
+      case Opcode::kBinUnicode8:
+      case Opcode::kBinBytes8:
+      case Opcode::kByteArray8:
         return push(string(in_.take(in_.number<std::uint64_t>())));
-      case 'S':
-      case 'V':
+      case Opcode::kString:
+      case Opcode::kUnicode:
         return push(string(in_.line()));
       default:
         return false;
     }
   }
 
-  bool build_container(std::uint8_t opcode) {
+  bool build_container(Opcode opcode) {
     switch (opcode) {
-      case ')':
-      case ']':
-      case 0x8f:
+      case Opcode::kEmptyTuple:
+      case Opcode::kEmptyList:
+      case Opcode::kEmptySet:
         return push(node(Kind::kSequence, 0));
-      case '}':
+      case Opcode::kEmptyDict:
         return push(node(Kind::kDict, 0));
-      case 0x85:
-      case 0x86:
-      case 0x87:
-        return push(node(Kind::kSequence, opcode - 0x84));
-      case 't':
-      case 'l':
-      case 0x91:
+      case Opcode::kTuple1:
+        return push(node(Kind::kSequence, 1));
+      case Opcode::kTuple2:
+        return push(node(Kind::kSequence, 2));
+      case Opcode::kTuple3:
+        return push(node(Kind::kSequence, 3));
+      case Opcode::kTuple:
+      case Opcode::kList:
+      case Opcode::kFrozenSet:
         return push(node(Kind::kSequence, since_mark()));
-      case 'd':
+      case Opcode::kDict:
         return push(node(Kind::kDict, since_mark()));
-      case 'a':
+      case Opcode::kAppend:
         return extend(1, Kind::kSequence);
-      case 'e':
-      case 0x90:
+      case Opcode::kAppends:
+      case Opcode::kAddItems:
         return extend(since_mark(), Kind::kSequence);
-      case 's':
+      case Opcode::kSetItem:
         return extend(2, Kind::kDict);
-      case 'u':
+      case Opcode::kSetItems:
         return extend(since_mark(), Kind::kDict);
       default:
         return false;
     }
   }
 
-  bool build_object(std::uint8_t opcode) {
+  bool build_object(Opcode opcode) {
     switch (opcode) {
-      case 'c':
+      case Opcode::kGlobal:
         push(string(in_.line()));
         push(string(in_.line()));
         [[fallthrough]];
-      case 0x93:
+      case Opcode::kStackGlobal:
         return push(node(Kind::kGlobal, 2));
-      case 0x92:
-        pop();
+      case Opcode::kNewObjEx:
+        // The arguments and the keyword arguments are kept as a pair.
+        push(node(Kind::kSequence, 2));
         [[fallthrough]];
-      case 'R':
-      case 0x81:
+      case Opcode::kReduce:
+      case Opcode::kNewObj:
         return push({}) && push(node(Kind::kObject, kObjectHead));
-      case 'i':
+      case Opcode::kInst:
         in_.line();
         in_.line();
         [[fallthrough]];
-      case 'o':
-        return drop(since_mark()) && push({});
-      case 'b':
+      case Opcode::kObj:
+        return make_python2_instance();
+      case Opcode::kBuild:
         return set_state();
-      case 'Q':
+      case Opcode::kBinPersId:
         return make_persistent();
       default:
         return false;
     }
   }
 
-  bool manage(std::uint8_t opcode) {
+  bool manage_stack(Opcode opcode) {
     switch (opcode) {
-      case 0x80:
+      case Opcode::kProto:
         return in_.number<std::uint8_t>() <= 5;
-      case 0x95:
+      case Opcode::kFrame:
         return !in_.take(8).empty();
-      case '(':
+      case Opcode::kMark:
         charge(marks_.size() < deepest_mark_ ? 0 : 8);
         marks_.push_back(stack_.size());
         deepest_mark_ = std::max(deepest_mark_, marks_.size());
         return true;
-      case '0':
+      case Opcode::kPop:
         return drop(!marks_.empty() && marks_.back() == stack_.size() ? since_mark() : 1);
-      case '1':
+      case Opcode::kPopMark:
         return drop(since_mark());
-      case '2':
+      case Opcode::kDup:
         return push(top());
-      case 'q':
+      case Opcode::kBinPut:
         return remember(in_.number<std::uint8_t>());
-      case 'r':
+      case Opcode::kLongBinPut:
         return remember(in_.number<std::uint32_t>());
-      case 'p':
+      case Opcode::kPut:
         return remember(decimal(in_.line()).number);
-      case 0x94:
+      case Opcode::kMemoize:
         return remember(std::ssize(memo_));
-      case 'h':
+      case Opcode::kBinGet:
         return recall(in_.number<std::uint8_t>());
-      case 'j':
+      case Opcode::kLongBinGet:
         return recall(in_.number<std::uint32_t>());
-      case 'g':
+      case Opcode::kGet:
         return recall(decimal(in_.line()).number);
       default:
         return false;
@@ -189,6 +199,7 @@ class Pickle::Machine {
     fail<CheckpointError>(in_.origin(), " is damaged: its pickle ", cause);
   }
 
+  /// Counts memory against the limit before it is allocated.
   void charge(std::int64_t bytes) {
     if ((budget_ -= bytes) < 0)
       fail<CheckpointError>(in_.origin(), " has a pickle of too many objects: save it in shards");
@@ -255,17 +266,18 @@ class Pickle::Machine {
     return count;
   }
 
-  /// Takes the top `count` values as its items.
+  /// Makes a container, and moves the top `count` values into it.
   Value node(Kind kind, std::size_t count) {
     require(count);
+    // The vector, its share of the deque, and the allocator's header on its block.
     charge(26 + (count > 0 ? 16 : 0) + static_cast<std::int64_t>(count) * kValueBytes);
     pickle_.nodes_.emplace_back(stack_.end() - static_cast<std::ptrdiff_t>(count), stack_.end());
     drop(count);
     return {kind, std::ssize(pickle_.nodes_) - 1};
   }
 
-  /// An object keeps the keys set on it, as an OrderedDict needs. What is appended to it is
-  /// dropped.
+  /// Adds the top `count` values to the container below them. An object keeps them as keys and
+  /// values, as an OrderedDict needs, and what is appended to it gets its position as its key.
   bool extend(std::size_t count, Kind kind) {
     require(count + 1);
     const auto first = stack_.end() - static_cast<std::ptrdiff_t>(count);
@@ -276,8 +288,21 @@ class Pickle::Machine {
       charge(16 + 3 * static_cast<std::int64_t>(count) * kValueBytes);
       auto& items = pickle_.nodes_[target.number];
       items.insert(items.end(), first, stack_.end());
+    } else if (target.kind == Kind::kObject) {
+      charge(16 + 6 * static_cast<std::int64_t>(count) * kValueBytes);
+      auto& items = pickle_.nodes_[target.number];
+      for (auto value = first; value != stack_.end(); ++value) {
+        const auto position = static_cast<std::int64_t>((items.size() - kObjectHead) / 2);
+        items.insert(items.end(), {Value{Kind::kInteger, position}, *value});
+      }
     }
     return drop(count);
+  }
+
+  /// Its class is not recorded, but its arguments and state may hold tensors.
+  bool make_python2_instance() {
+    const Value arguments = node(Kind::kSequence, since_mark());
+    return push({}) && push(arguments) && push({}) && push(node(Kind::kObject, kObjectHead));
   }
 
   bool set_state() {

@@ -6,6 +6,7 @@
 #include <string_view>
 #include <vector>
 
+#include "bigtorch/detail/core/names.h"
 #include "formats/cursor.h"
 
 namespace bigtorch::detail {
@@ -37,6 +38,7 @@ class Pickle {
     std::int64_t number = 0;
   };
 
+  /// The items of an object that come before its keys and values.
   static constexpr std::size_t kObjectHead = 3;
 
   /// Reads one pickle, and leaves the cursor after it.
@@ -45,16 +47,21 @@ class Pickle {
   [[nodiscard]] Value root() const { return root_; }
   [[nodiscard]] const std::vector<Value>& persistent_ids() const { return persistent_ids_; }
 
-  /// Empty for any other kind.
+  /// A string or bytes. Empty for any other kind.
   [[nodiscard]] std::string_view string(Value value) const {
     return value.kind == Kind::kString ? strings_[value.number] : std::string_view();
   }
   [[nodiscard]] std::span<const Value> items(Value value) const {
     return value.kind >= Kind::kGlobal ? std::span(nodes_[value.number]) : std::span<const Value>();
   }
-  /// Of kind kOther if there is none.
+  /// A value of kind kOther if there is no such item.
   [[nodiscard]] Value item(Value value, std::size_t index) const {
     return index < items(value).size() ? items(value)[index] : Value();
+  }
+  /// The name of a class or function of this Python package ("" for any), and empty otherwise.
+  [[nodiscard]] std::string_view global_name(Value global, std::string_view package) const {
+    const bool fits = global.kind == Kind::kGlobal && is_within(string(item(global, 0)), package);
+    return fits ? string(item(global, 1)) : std::string_view();
   }
 
  private:

@@ -3,12 +3,12 @@
 #include "formats/pickled_tensors.h"
 
 #include <algorithm>
-#include <array>
-#include <set>
+#include <unordered_set>
 
-#include "bigtorch/detail/core/names.h"
 #include "bigtorch/detail/core/system.h"
-#include "formats/tensor_fields.h"
+#include "bigtorch/detail/io/unreadable.h"
+#include "formats/numpy.h"
+#include "formats/pickle_walk.h"
 
 namespace bigtorch::detail {
 namespace {
@@ -16,139 +16,11 @@ namespace {
 using PickleKind = Pickle::Kind;
 using PickleValue = Pickle::Value;
 
-/// The name of one of torch's globals, or nothing.
 std::string_view torch_name(const Pickle& pickle, PickleValue global) {
-  if (global.kind != PickleKind::kGlobal ||
-      !is_within(pickle.string(pickle.item(global, 0)), "torch"))
-    return {};
-  return pickle.string(pickle.item(global, 1));
+  return pickle.global_name(global, "torch");
 }
 
-struct Found {
-  std::string name;
-  /// The length of the name's first key, if the tensor lies below the top level.
-  std::size_t top;
-  PickleValue tensor;
-};
-
-/// Lists the tensors in dicts, lists and modules. Objects of any other class are skipped.
-class TensorFinder {
- public:
-  TensorFinder(const Pickle& pickle, const std::string& origin)
-      : pickle_(pickle), origin_(origin) {}
-
-  std::vector<Found> find() && {
-    visit(pickle_.root());
-    return std::move(found_);
-  }
-
- private:
-  static constexpr std::size_t kMostDepth = 256;
-
-  void visit(PickleValue value) {
-    spend(16);
-    if (value.kind < PickleKind::kSequence || value.kind == PickleKind::kPersistent) return;
-    if (value.kind == PickleKind::kObject &&
-        torch_name(pickle_, pickle_.item(value, 0)).starts_with("_rebuild")) {
-      spend(std::ssize(name_) + 256);
-      found_.push_back({name_.empty() ? "tensor" : name_, top_ < name_.size() ? top_ : 0, value});
-      return;
-    }
-    if (!path_.insert(value.number).second) return;
-    if (path_.size() > kMostDepth)
-      fail<CheckpointError>(origin_, " nests more than ", kMostDepth, " levels deep");
-    const auto items = pickle_.items(value);
-    if (value.kind == PickleKind::kSequence) {
-      for (std::size_t i = 0; i < items.size(); ++i) visit_child(std::to_string(i), items[i]);
-    } else if (value.kind == PickleKind::kDict) {
-      visit_pairs(items);
-    } else {
-      visit_object(value);
-    }
-    path_.erase(value.number);
-  }
-
-  void visit_object(PickleValue object) {
-    const PickleValue type = pickle_.item(object, 0);
-    const PickleValue state = pickle_.item(object, 2);
-    visit_pairs(pickle_.items(object).subspan(Pickle::kObjectHead));
-    if (pickle_.string(pickle_.item(type, 1)) == "OrderedDict") {
-      // Python 2 passed the items as an argument.
-      for (const PickleValue pair : pickle_.items(pickle_.item(pickle_.item(object, 1), 0)))
-        visit_pairs(pickle_.items(pair));
-    } else if (is_within(pickle_.string(pickle_.item(type, 0)), "__torch__")) {
-      visit(state);
-    } else if (state.kind == PickleKind::kDict) {
-      // A whole torch.nn.Module.
-      const auto fields = pickle_.items(state);
-      for (std::size_t i = 0; i + 1 < fields.size(); i += 2) {
-        spend(16);
-        const std::string_view key = pickle_.string(fields[i]);
-        if (key == "_parameters" || key == "_buffers" || key == "_modules") visit(fields[i + 1]);
-      }
-    }
-  }
-
-  void visit_pairs(std::span<const PickleValue> items) {
-    spend(16);
-    for (std::size_t i = 0; i + 1 < items.size(); i += 2) {
-      const bool numbered = items[i].kind == PickleKind::kInteger;
-      visit_child(numbered ? std::to_string(items[i].number) : pickle_.string(items[i]),
-                  items[i + 1]);
-    }
-  }
-
-  void visit_child(std::string_view key, PickleValue value) {
-    spend(std::ssize(key));
-    const std::size_t length = name_.size();
-    if (length == 0) top_ = key.size();
-    (name_ += length == 0 ? "" : ".") += key;
-    visit(value);
-    name_.resize(length);
-  }
-
-  /// Shared containers can make a few bytes stand for any number of names.
-  void spend(std::int64_t bytes) {
-    if ((budget_ -= bytes) < 0)
-      fail<CheckpointError>(origin_, " has a pickle of too many objects: save it in shards");
-  }
-
-  const Pickle& pickle_;
-  const std::string& origin_;
-  std::string name_;
-  std::size_t top_ = 0;
-  std::set<std::int64_t> path_;
-  std::int64_t budget_ = 96 * kMiB;
-  std::vector<Found> found_;
-};
-
-/// The top-level entry that holds the weights, or "" if the whole file does.
-std::string choose_key(const std::vector<Found>& found, const std::string& origin) {
-  constexpr auto kWeights =
-      std::to_array<std::string_view>({"state_dict", "model", "model_state_dict", "model_state",
-                                       "module", "net", "ema", "weights", "params"});
-  constexpr auto kTraining =
-      std::to_array<std::string_view>({"optim", "sched", "scaler", "rng", "callbacks", "loops"});
-  std::set<std::string> candidates;
-  bool is_training_file = false;
-  for (const Found& tensor : found) {
-    if (tensor.top == 0) continue;
-    const std::string top = tensor.name.substr(0, tensor.top);
-    const bool training =
-        top == "opt" || std::any_of(kTraining.begin(), kTraining.end(),
-                                    [&](auto part) { return top.find(part) != std::string::npos; });
-    is_training_file =
-        is_training_file || training || std::count(kWeights.begin(), kWeights.end(), top) > 0;
-    if (!training) candidates.insert(top);
-  }
-  if (!is_training_file || candidates.empty()) return "";
-  if (candidates.size() > 1) {
-    fail<CheckpointError>(origin, " holds several sets of weights: ", join(candidates),
-                          ". Choose one with the option 'key'");
-  }
-  return *candidates.begin();
-}
-
+/// Validates the call that would rebuild a tensor, and finds the tensor's bytes.
 class TensorBuilder {
  public:
   TensorBuilder(const Pickle& pickle, const std::string& origin, const FindStorage& find_storage,
@@ -169,11 +41,7 @@ class TensorBuilder {
         function = pickle_.item(arguments, 0);
         arguments = pickle_.item(arguments, 2);
       } else {
-        refuse(name, called.starts_with("_rebuild_sparse")
-                         ? "is a sparse tensor, which is not supported"
-                     : called == "_rebuild_qtensor"
-                         ? "is a quantised tensor, which is not supported"
-                         : text("is not a dense tensor with data (", called, ")"));
+        refuse(name, why_not_dense(called, arguments));
       }
     }
     refuse(name, "is malformed");
@@ -182,6 +50,16 @@ class TensorBuilder {
  private:
   [[noreturn]] void refuse(const std::string& name, const std::string& cause) const {
     fail<CheckpointError>("'", name, "' in ", origin_, " ", cause);
+  }
+
+  [[nodiscard]] std::string why_not_dense(std::string_view called, PickleValue arguments) const {
+    if (called.starts_with("_rebuild_sparse")) return "is a sparse tensor, which is not supported";
+    if (called == "_rebuild_qtensor") return "is a quantised tensor, which is not supported";
+    if (called != "_rebuild_wrapper_subclass")
+      return text("is not a dense tensor with data (", called.substr(0, 64), ")");
+    const std::string_view type = pickle_.global_name(pickle_.item(arguments, 0), "");
+    if (type == "DTensor") return "is a DTensor, one rank's part of a distributed checkpoint";
+    return text("is of the tensor subclass ", type.substr(0, 64), ", which is not supported");
   }
 
   [[nodiscard]] std::int64_t count(const std::string& name, PickleValue value) const {
@@ -239,6 +117,17 @@ class TensorBuilder {
   bool big_endian_;
 };
 
+/// Counts the tensor that was added last towards its top-level entry.
+void add_to_entry(FileContents& contents, const PickledTensor& tensor) {
+  if (tensor.entry_length == 0) return;
+  const std::string name = tensor.name.substr(0, tensor.entry_length);
+  auto& entries = contents.entries;
+  if (entries.empty() || entries.back().name != name)
+    entries.push_back({.name = name, .first = contents.tensors.size() - 1});
+  entries.back().count = contents.tensors.size() - entries.back().first;
+  entries.back().is_plain = entries.back().is_plain || tensor.is_plain;
+}
+
 }  // namespace
 
 std::optional<at::ScalarType> storage_dtype(const Pickle& pickle, Pickle::Value id) {
@@ -248,29 +137,30 @@ std::optional<at::ScalarType> storage_dtype(const Pickle& pickle, Pickle::Value 
   return type == "QInt32Storage" ? at::kInt : find_dtype(&DtypeNames::storage, type);
 }
 
-LazyTensors pickled_tensors(const Pickle& pickle, const std::string& origin,
-                            const std::optional<std::string>& key, const FindStorage& find_storage,
-                            bool big_endian) {
-  const std::vector<Found> found = TensorFinder(pickle, origin).find();
-  // A module's children may have any name, and are all its own.
-  const bool is_module = pickle.root().kind == PickleKind::kObject &&
-                         pickle.items(pickle.root()).size() == Pickle::kObjectHead;
-  const std::string chosen = key ? *key : is_module ? "" : choose_key(found, origin);
-  const std::string prefix = chosen.empty() ? "" : chosen + ".";
+FileContents pickled_tensors(const Pickle& pickle, const std::string& origin,
+                             const FindStorage& find_storage, bool big_endian) {
+  PickleListing listing = list_pickled_tensors(pickle, origin);
+  if (listing.tensors.empty()) fail<CheckpointError>(origin, " holds no tensors");
+  FileContents contents{.left_out = std::move(listing.left_out)};
   const TensorBuilder builder(pickle, origin, find_storage, big_endian);
-  LazyTensors tensors;
-  std::set<std::string> others;
-  for (const auto& [name, top, value] : found) {
-    if (!name.starts_with(prefix)) {
-      if (top > 0) others.insert(name.substr(0, top));
-    } else if (!tensors.set(name.substr(prefix.size()), builder.build(name, value))) {
-      fail<CheckpointError>(origin, " holds two tensors named '", name, "'");
+  NumpyReader numpy(pickle, origin);
+  // A defect matters only in a tensor that is needed, and that is not known yet.
+  const auto build = [&](const PickledTensor& tensor) {
+    try {
+      if (contents.tensors.contains(tensor.name))
+        fail<CheckpointError>(origin, " holds two tensors named '", tensor.name, "'");
+      return is_numpy_array(pickle, tensor.value) ? numpy.read(tensor.name, tensor.value)
+                                                  : builder.build(tensor.name, tensor.value);
+    } catch (const CheckpointError& error) {
+      return unreadable_tensor(error.what());
     }
+  };
+  for (const PickledTensor& tensor : listing.tensors) {
+    if (contents.tensors.set(tensor.name, build(tensor))) add_to_entry(contents, tensor);
   }
-  if (tensors.empty() && !chosen.empty())
-    fail<CheckpointError>(origin, " has no weights under '", chosen, "'. It has: ", join(others));
-  if (tensors.empty()) fail<CheckpointError>(origin, " holds no tensors");
-  return tensors;
+  const std::unordered_set optimizers(listing.optimizers.begin(), listing.optimizers.end());
+  for (NestedEntry& entry : contents.entries) entry.is_optimizer = optimizers.contains(entry.name);
+  return contents;
 }
 
 }  // namespace bigtorch::detail

@@ -16,9 +16,8 @@ using FindStorage = std::function<ZipArchive::Record(std::string_view key)>;
 /// The element type of a storage's persistent id. An untyped storage counts bytes.
 [[nodiscard]] std::optional<at::ScalarType> storage_dtype(const Pickle& pickle, Pickle::Value id);
 
-/// The weights in a pickle that torch wrote, under dotted names. See CheckpointOptions for `key`.
-[[nodiscard]] LazyTensors pickled_tensors(const Pickle& pickle, const std::string& origin,
-                                          const std::optional<std::string>& key,
-                                          const FindStorage& find_storage, bool big_endian);
+/// Every tensor in a pickle that torch wrote, under dotted names. The caller fills in the format.
+[[nodiscard]] FileContents pickled_tensors(const Pickle& pickle, const std::string& origin,
+                                           const FindStorage& find_storage, bool big_endian);
 
 }  // namespace bigtorch::detail

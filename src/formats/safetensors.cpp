@@ -15,7 +15,7 @@ constexpr std::string_view kMetadataKey = "__metadata__";
 
 static_assert(std::endian::native == std::endian::little);
 
-[[noreturn]] void fail_truncated(const File& file, std::int64_t described) {
+[[noreturn]] void fail_truncated(const ByteSource& file, std::int64_t described) {
   fail<CheckpointError>(file.name(), " is truncated: it has ", grouped(file.size()),
                         " bytes and its header describes ", grouped(described),
                         ". Download it again.");
@@ -52,7 +52,7 @@ struct Range {
   }
 };
 
-void check_coverage(std::vector<Range> ranges, const LazyTensors& tensors, const File& file,
+void check_coverage(std::vector<Range> ranges, const LazyTensors& tensors, const ByteSource& file,
                     std::int64_t data_start) {
   std::sort(ranges.begin(), ranges.end());
   std::int64_t covered = 0;
@@ -76,7 +76,7 @@ void check_coverage(std::vector<Range> ranges, const LazyTensors& tensors, const
 
 FileContents read_safetensors(const FilePtr& file) {
   std::uint64_t length = 0;
-  std::memcpy(&length, file->read_string(0, sizeof length).data(), sizeof length);
+  std::memcpy(&length, read_string(*file, 0, sizeof length).data(), sizeof length);
   if (length > kMostHeaderBytes) {
     fail<CheckpointError>(file->name(), " claims a header of ", length,
                           " bytes; the format allows 100,000,000");
@@ -88,7 +88,7 @@ FileContents read_safetensors(const FilePtr& file) {
   std::vector<Range> ranges;
   const std::string origin = "the header of " + file->name();
   walk_tensors(
-      file->read_string(sizeof length, static_cast<std::int64_t>(length)), origin, 1,
+      read_string(*file, sizeof length, static_cast<std::int64_t>(length)), origin, 1,
       [](const JsonPath& path) { return path[0] != kMetadataKey; },
       [&](const TensorFields& fields) {
         if (!contents.tensors.set(fields.name, safetensors_entry(fields, file, data_start))) {

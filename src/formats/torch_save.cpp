@@ -22,7 +22,7 @@ std::unordered_map<std::string_view, ZipArchive::Record> legacy_storages(const F
     if (!dtype || storages.contains(keys.string(key)))
       fail<CheckpointError>(file->name(),
                             " has a storage that is repeated, unused or of an unknown type");
-    const std::string header = file->read_string(offset, sizeof(std::int64_t));
+    const std::string header = read_string(*file, offset, sizeof(std::int64_t));
     const auto count = Cursor(header, file->name()).number<std::int64_t>();
     offset += sizeof count;
     if (count < 0 || count > (file->size() - offset) / dtype_byte_size(*dtype)) {
@@ -35,8 +35,7 @@ std::unordered_map<std::string_view, ZipArchive::Record> legacy_storages(const F
 }
 
 /// Five pickles: magic, version, system, the object, and its storages' keys.
-LazyTensors legacy_tensors(const FilePtr& file, const std::string& head,
-                           const CheckpointOptions& options) {
+FileContents legacy_tensors(const FilePtr& file, const std::string& head) {
   Cursor in(head, file->name());
   for (int skipped = 0; skipped < 3; ++skipped) (void)Pickle(in);
   const Pickle object(in);
@@ -49,7 +48,9 @@ LazyTensors legacy_tensors(const FilePtr& file, const std::string& head,
       fail<CheckpointError>(file->name(), " is damaged: it lacks the storage '", key, "'");
     return found->second;
   };
-  return pickled_tensors(object, file->name(), options.key, find_storage, /*big_endian=*/false);
+  FileContents contents = pickled_tensors(object, file->name(), find_storage, /*big_endian=*/false);
+  contents.format = "torch legacy";
+  return contents;
 }
 
 }  // namespace
@@ -69,17 +70,19 @@ FileContents read_torch_zip(const FilePtr& file, const CheckpointOptions& option
   const auto find_storage = [&](std::string_view key) {
     return zip.record(folder + "data/" + std::string(key));
   };
-  return {"torch zip",
-          pickled_tensors(Pickle(in), file->name(), options.key, find_storage, big_endian)};
+  FileContents contents = pickled_tensors(Pickle(in), file->name(), find_storage, big_endian);
+  contents.format = "torch zip";
+  // Freezing or tracing a TorchScript module turns weights into constants, which have no names.
+  if (zip.contains(folder + "constants/0")) contents.left_out.emplace_back("the code's constants");
+  return contents;
 }
 
-FileContents read_torch_legacy(const FilePtr& file, const CheckpointOptions& options) {
+FileContents read_torch_legacy(const FilePtr& file) {
   // Nothing says where the pickles end, so ever more of the file is tried.
   const std::int64_t most = std::min(file->size(), Pickle::kMostBytes);
   for (std::int64_t bytes = 2 * kMiB;; bytes *= 4) {
     try {
-      return {"torch legacy",
-              legacy_tensors(file, file->read_string(0, std::min(bytes, most)), options)};
+      return legacy_tensors(file, read_string(*file, 0, std::min(bytes, most)));
     } catch (const EndOfData&) {
       if (bytes >= most) throw;
     }

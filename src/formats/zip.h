@@ -4,7 +4,7 @@
 #include <string>
 #include <unordered_map>
 
-#include "formats/formats.h"
+#include "formats/deflate.h"
 
 namespace bigtorch::detail {
 
@@ -19,8 +19,8 @@ class ZipArchive {
     std::int64_t size = 0;
   };
 
-  /// A compressed record is unpacked when first read, into a nameless file in `scratch_folder`.
-  ZipArchive(FilePtr file, std::filesystem::path scratch_folder);
+  /// `scratch_folder` is for compressed records, as CheckpointOptions::offload_folder describes.
+  ZipArchive(FilePtr file, const std::filesystem::path& scratch_folder);
 
   /// The shortest name whose last component is this.
   [[nodiscard]] std::optional<std::string> find_by_basename(const std::string& basename) const;
@@ -38,15 +38,13 @@ class ZipArchive {
     bool encrypted = false;
     std::optional<Record> record{};
   };
-  class Unpacked;
-  struct Scratch;
 
   void read_directory(std::string_view directory);
   [[nodiscard]] const Entry& entry(const std::string& name) const;
   [[nodiscard]] std::int64_t data_offset(const std::string& name) const;
 
   FilePtr file_;
-  std::shared_ptr<Scratch> scratch_;
+  std::shared_ptr<ScratchFile> scratch_;
   std::unordered_map<std::string, Entry> entries_;
 };
 

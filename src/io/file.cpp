@@ -9,11 +9,12 @@
 
 #include <algorithm>
 #include <chrono>
-#include <ctime>
 #include <thread>
 #include <vector>
 
 #include "bigtorch/detail/core/system.h"
+#include "bigtorch/util/text_file.h"
+#include "io/change_detector.h"
 #include "io/direct_read.h"
 #include "io/posix.h"
 
@@ -21,63 +22,27 @@ namespace bigtorch {
 namespace detail {
 namespace {
 
-Descriptor open_for_reading(const std::string& path) {
-  // Without O_NONBLOCK, opening a pipe would wait for a writer.
-  Descriptor descriptor(::open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
-  if (!descriptor) fail_errno("open", path);
-  return descriptor;
-}
-
-std::int64_t nanoseconds(const timespec& time) {
-  return static_cast<std::int64_t>(static_cast<std::uint64_t>(time.tv_sec) * 1'000'000'000 +
-                                   time.tv_nsec);
-}
-
-/// File times come from a coarse clock. Until it ticks, a new write could leave the same time.
-void outwait(std::int64_t modified_ns) {
-  constexpr std::int64_t kLongestTick = 20'000'000;
-  for (timespec now{}; ::clock_gettime(CLOCK_REALTIME_COARSE, &now) == 0;) {
-    if (modified_ns < nanoseconds(now) || modified_ns > nanoseconds(now) + kLongestTick) return;
-    std::this_thread::sleep_for(std::chrono::microseconds(500));
+/// If the process has no descriptor left, tries again once a millisecond, up to `retries` times.
+Descriptor open_for_reading(const std::string& path, int retries = 0) {
+  for (;; std::this_thread::sleep_for(std::chrono::milliseconds(1))) {
+    // Without O_NONBLOCK, opening a pipe would wait for a writer.
+    Descriptor descriptor(::open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
+    if (descriptor) return descriptor;
+    if (errno != EMFILE || retries-- == 0) fail_errno("open", path);
   }
 }
 
-}  // namespace
-
-Descriptor::~Descriptor() {
-  if (fd_ >= 0) ::close(fd_);
+/// A new descriptor gets the lowest free number, so its number tells how many are in use. A quarter
+/// of the limit is left to the application, and at least what the reader threads open at once.
+bool leaves_enough_descriptors(int fd) {
+  const std::int64_t limit = ::sysconf(_SC_OPEN_MAX);
+  return fd < limit - std::max(limit / 4, std::int64_t{2} * kReaders);
 }
 
-File::File(const std::filesystem::path& path, bool hold) : File(open_for_reading(path), path) {
-  outwait(stamp_.modified_ns);
-  if (hold) return;
-  name_ = std::filesystem::absolute(path);
-  plain_ = Descriptor();
-  direct_ = Descriptor();
-}
-
-File::File(Descriptor descriptor, std::string name)
-    : name_(std::move(name)), plain_(std::move(descriptor)), stamp_(stamp(plain_.get())) {
-  if (size() < kDirectReadBytes) return;
-  // Through /proc, so that it is the same file. A filesystem without direct I/O refuses this.
-  const std::string self = "/proc/self/fd/" + std::to_string(plain_.get());
-  direct_ = Descriptor(::open(self.c_str(), O_RDONLY | O_CLOEXEC | O_DIRECT));
-  // mincore reports every page as cached to those who may not write the file.
-  can_see_cache_ = ::geteuid() == 0 || ::faccessat(AT_FDCWD, self.c_str(), W_OK, AT_EACCESS) == 0;
-}
-
-File::Stamp File::stamp(int fd) const {
-  struct stat status {};
-  if (::fstat(fd, &status) != 0) fail_errno("read", name_);
-  if (!S_ISREG(status.st_mode)) fail<CheckpointError>(name_, " is not a regular file");
-  return {status.st_size, nanoseconds(status.st_mtim), status.st_ino};
-}
-
-bool File::is_cached(std::int64_t offset, std::int64_t bytes) const {
-  if (!can_see_cache_) return false;
+/// Whether the page cache has all of these bytes.
+bool is_in_page_cache(int fd, std::int64_t offset, std::int64_t bytes) {
   static const std::int64_t page = ::sysconf(_SC_PAGESIZE);
-  void* mapping =
-      ::mmap(nullptr, bytes, PROT_READ, MAP_SHARED, plain_.get(), round_down(offset, page));
+  void* mapping = ::mmap(nullptr, bytes, PROT_READ, MAP_SHARED, fd, round_down(offset, page));
   if (mapping == MAP_FAILED) return false;
   std::vector<unsigned char> pages(round_up(bytes, page) / page);
   const bool known = ::mincore(mapping, bytes, pages.data()) == 0;
@@ -86,35 +51,81 @@ bool File::is_cached(std::int64_t offset, std::int64_t bytes) const {
                               [](unsigned char state) { return (state & 1U) != 0; });
 }
 
-void File::read(std::int64_t offset, std::span<std::byte> out, Cache cache) const {
-  const Descriptor reopened = plain_ ? Descriptor() : open_for_reading(name_);
-  const int fd = plain_ ? plain_.get() : reopened.get();
-  const bool direct = direct_ && cache == Cache::kBypass &&
-                      std::ssize(out) >= kDirectReadBytes / 2 &&
-                      !is_cached(offset, std::ssize(out));
-  // A direct read that fails is made again plainly, which reports the fault.
-  if (!direct || !read_direct(direct_.get(), offset, out)) read_all(fd, name_, offset, out);
-  if (stamp(fd) != stamp_) fail<CheckpointError>(name_, " was changed while in use: load it again");
+/// O_DIRECT belongs to a descriptor, so a direct read opens one of its own, which takes far less
+/// time than the read. Returns false if there is none to be had, or the filesystem refuses it.
+bool try_direct_read(int fd, std::int64_t offset, std::span<std::byte> out) {
+  const Descriptor direct(::open(path_of_descriptor(fd).c_str(), O_RDONLY | O_CLOEXEC | O_DIRECT));
+  return direct && read_direct(direct.get(), offset, out);
 }
 
-std::string File::read_string(std::int64_t offset, std::int64_t bytes) const {
-  if (offset < 0 || bytes < 0 || offset > size() || bytes > size() - offset) {
-    fail<CheckpointError>(name_, " is truncated or damaged: it has ", grouped(size()),
-                          " bytes, and refers to ", grouped(bytes), " at offset ", grouped(offset));
-  }
-  std::string result(bytes, '\0');
-  read(offset, std::as_writable_bytes(std::span(result)), Cache::kFill);
-  return result;
+}  // namespace
+
+Descriptor::~Descriptor() {
+  if (fd_ >= 0) ::close(fd_);
+}
+
+File::File(const std::filesystem::path& path, Hold hold) : File(open_for_reading(path), path) {
+  if (hold == Hold::kAlways) return;
+  if (hold == Hold::kIfDescriptorsAllow && leaves_enough_descriptors(held_.get())) return;
+  name_ = std::filesystem::absolute(path);
+  held_ = Descriptor();
+}
+
+File::File(Descriptor descriptor, std::string name)
+    : name_(std::move(name)), held_(std::move(descriptor)) {
+  const struct stat status = status_of(held_.get(), name_);
+  if (!S_ISREG(status.st_mode)) fail<CheckpointError>(name_, " is not a regular file");
+  size_ = status.st_size;
+  changes_ = std::make_unique<ChangeDetector>(held_.get(), status, name_);
+  // mincore reports every page as cached to those who neither own the file nor may write to it.
+  can_see_cache_ =
+      ::geteuid() == 0 || ::geteuid() == status.st_uid ||
+      ::faccessat(AT_FDCWD, path_of_descriptor(held_.get()).c_str(), W_OK, AT_EACCESS) == 0;
+}
+
+File::~File() = default;
+
+Descriptor File::reopen_unless_held() const {
+  // Other readers close their descriptors within moments.
+  return held_ ? Descriptor() : open_for_reading(name_, /*retries=*/2000);
+}
+
+void File::require_unchanged(int fd) const {
+  if (changes_->has_changed(fd, name_))
+    fail<CheckpointError>(name_, " was changed while in use: load it again");
+}
+
+void File::read(std::int64_t offset, std::span<std::byte> out, Cache cache) const {
+  const Descriptor reopened = reopen_unless_held();
+  const int fd = held_ ? held_.get() : reopened.get();
+  const bool direct = cache == Cache::kBypass && size_ >= kDirectReadBytes &&
+                      std::ssize(out) >= kDirectReadBytes / 2 &&
+                      !(can_see_cache_ && is_in_page_cache(fd, offset, std::ssize(out)));
+  // A direct read that fails is made again plainly, which reports the fault.
+  if (!direct || !try_direct_read(fd, offset, out)) read_all(fd, name_, offset, out);
+  require_unchanged(fd);
 }
 
 std::shared_ptr<std::byte> File::map() const {
-  const Descriptor reopened = plain_ ? Descriptor() : open_for_reading(name_);
-  void* data = ::mmap(nullptr, size(), PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_NORESERVE,
-                      plain_ ? plain_.get() : reopened.get(), 0);
+  const Descriptor reopened = reopen_unless_held();
+  const int fd = held_ ? held_.get() : reopened.get();
+  require_unchanged(fd);
+  void* data = ::mmap(nullptr, size(), PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_NORESERVE, fd, 0);
   if (data == MAP_FAILED) fail_errno("map", name_);
   ::madvise(data, size(), MADV_HUGEPAGE);
   return {static_cast<std::byte*>(data),
           [bytes = size()](std::byte* start) { ::munmap(start, bytes); }};
+}
+
+std::string read_string(const ByteSource& source, std::int64_t offset, std::int64_t bytes) {
+  if (offset < 0 || bytes < 0 || offset > source.size() || bytes > source.size() - offset) {
+    fail<CheckpointError>(source.name(), " is truncated or damaged: it has ",
+                          grouped(source.size()), " bytes, and refers to ", grouped(bytes),
+                          " at offset ", grouped(offset));
+  }
+  std::string result(bytes, '\0');
+  source.read(offset, std::as_writable_bytes(std::span(result)));
+  return result;
 }
 
 }  // namespace detail
@@ -123,7 +134,7 @@ std::string read_text_file(const std::filesystem::path& path) {
   const detail::File file(path);
   if (file.size() > 256 * detail::kMiB)
     detail::fail<CheckpointError>(file.name(), " is too large for a text file: over 256 MiB");
-  std::string text = file.read_string(0, file.size());
+  std::string text = detail::read_string(file, 0, file.size());
   if (text.starts_with("\xEF\xBB\xBF")) return text.substr(3);
   if (!text.starts_with("\xFF\xFE") && !text.starts_with("\xFE\xFF")) return text;
   const bool big_endian = text[0] == '\xFE';

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <cerrno>
@@ -15,6 +16,17 @@ namespace bigtorch::detail {
 [[noreturn]] inline void fail_errno(const char* action, const std::string& name) {
   const int error = errno;
   fail<CheckpointError>("cannot ", action, " ", name, ": ", std::generic_category().message(error));
+}
+
+[[nodiscard]] inline struct stat status_of(int fd, const std::string& name) {
+  struct stat status {};
+  if (::fstat(fd, &status) != 0) fail_errno("read", name);
+  return status;
+}
+
+/// A path that leads to the very file that is open, even after it was renamed or deleted.
+[[nodiscard]] inline std::string path_of_descriptor(int fd) {
+  return "/proc/self/fd/" + std::to_string(fd);
 }
 
 /// Fills `out` or throws CheckpointError.

@@ -3,6 +3,7 @@
 #include "bigtorch/detail/weight/write.h"
 #include "bigtorch/flat/flatten.h"
 #include "bigtorch/load.h"
+#include "formats/composite.h"
 
 namespace bigtorch {
 namespace {
@@ -14,6 +15,7 @@ constexpr const char* kFlatMetadataKey = "bigtorch.flat";
 
 void save_model(ModuleRef model, const std::filesystem::path& folder, const SaveOptions& options) {
   const ModuleTree tree(model);
+  if (options.dtype) detail::refuse_to_cast_codes(tree);
   std::vector<detail::Outgoing> tensors;
   for (const int owner : tree.owners())
     tensors.push_back(detail::outgoing(tree[owner].name, tree[owner].tensor));
@@ -22,6 +24,7 @@ void save_model(ModuleRef model, const std::filesystem::path& folder, const Save
 
 void save_tensors(const LazyTensors& tensors, const std::filesystem::path& folder,
                   const SaveOptions& options) {
+  if (options.dtype) detail::refuse_to_cast_codes(tensors);
   std::vector<detail::Outgoing> outgoing;
   for (const auto& [name, tensor] : tensors)
     outgoing.push_back({name, {tensor, tensor.scalar_type()}});

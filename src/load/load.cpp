@@ -3,6 +3,7 @@
 #include "bigtorch/load.h"
 
 #include "bigtorch/detail/load/loader.h"
+#include "formats/composite.h"
 
 namespace bigtorch {
 
@@ -23,7 +24,8 @@ LoadReport load_checkpoint_in_model(ModuleRef model, const CheckpointLocation& c
 }
 
 StateDict load_state_dict(const CheckpointLocation& checkpoint, const StateDictOptions& options) {
-  const Checkpoint source(checkpoint.path(), {options.key});
+  const Checkpoint source(checkpoint, {.key = options.key, .allow_partial = options.allow_partial});
+  if (options.dtype) detail::refuse_to_cast_codes(source.tensors());
   std::vector<detail::ReadRequest> requests;
   for (const auto& [name, tensor] : source.tensors()) {
     const Placement* placement = detail::find_placement(options.device_map, name);

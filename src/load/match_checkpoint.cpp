@@ -1,17 +1,129 @@
+// Chooses the nested entry of a checkpoint by trying each against the model.
+
 #include "bigtorch/detail/load/match_checkpoint.h"
 
-#include "bigtorch/checkpoint/checkpoint.h"
-#include "bigtorch/detail/load/match.h"
+#include <exception>
 
-namespace bigtorch::detail {
+#include "bigtorch/detail/load/match.h"
+#include "formats/composite.h"
+#include "formats/nested.h"
+
+namespace bigtorch {
+namespace detail {
+namespace {
+
+/// One entry of a checkpoint, or all of it, paired with the model.
+struct EntryAttempt {
+  std::string key{};
+  std::vector<std::string> left_out{};
+  /// Null if a rule failed, which `rule_error` then holds.
+  std::unique_ptr<const Matcher> matcher{};
+  std::exception_ptr rule_error{};
+};
+
+/// The keys to try, the likeliest first. "" stands for the whole file.
+std::vector<std::string> keys_to_try(const FileContents& contents) {
+  // A file with more entries than this has one for each layer, and is taken whole.
+  constexpr std::size_t kMostTried = 32;
+  std::vector<NestedEntry> entries = contents.entries;
+  std::stable_sort(entries.begin(), entries.end(), [](const auto& a, const auto& b) {
+    return std::pair(is_usual_weights_entry(a.name), a.count) >
+           std::pair(is_usual_weights_entry(b.name), b.count);
+  });
+  entries.resize(std::min(entries.size(), kMostTried));
+  std::vector<std::string> keys;
+  const auto add = [&](const std::string& key) {
+    if (std::count(keys.begin(), keys.end(), key) == 0) keys.push_back(key);
+  };
+  if (const auto key = default_entry(contents)) add(*key);
+  for (const NestedEntry& entry : entries) add(entry.name);
+  add("");
+  return keys;
+}
+
+EntryAttempt try_entry(const ModuleTree& tree, const OpenedCheckpoint& opened,
+                       const std::string& key, const LoadOptions& options) {
+  FileContents entry = select_entry(opened.contents, key, opened.path);
+  std::string origin = opened.path;
+  if (!entry.key.empty()) origin = text("the entry '", entry.key, "' of ", origin);
+  if (!opened.missing_part.empty()) origin += " (a part, without " + opened.missing_part + ")";
+  EntryAttempt attempt{std::move(entry.key), std::move(entry.left_out)};
+  try {
+    attempt.matcher = std::make_unique<Matcher>(
+        tree, run_rules(options.rules, std::move(entry.tensors)), origin, options.allow_missing);
+  } catch (const CheckpointError&) {
+    attempt.rule_error = std::current_exception();
+  }
+  return attempt;
+}
+
+/// The attempts that fit the model, each with other weights than those before it.
+std::vector<EntryAttempt*> fitting_entries(std::vector<EntryAttempt>& attempts) {
+  std::vector<EntryAttempt*> fitting;
+  for (EntryAttempt& attempt : attempts) {
+    if (!attempt.matcher || !attempt.matcher->fits()) continue;
+    const Matcher& matcher = *attempt.matcher;
+    const bool is_first = &attempt == &attempts.front();
+    // Entries that fit make the whole file ambiguous, and it is they that the error should name.
+    if (attempt.key.empty() && matcher.is_ambiguous() && attempts.size() > 1) continue;
+    // The entry "decoder" must not fill a model's "encoder" by having that name put before it.
+    if (matcher.adds_prefix() && !is_first && !is_usual_weights_entry(attempt.key) &&
+        !attempt.key.empty())
+      continue;
+    if (std::none_of(fitting.begin(), fitting.end(), [&](const EntryAttempt* other) {
+          return matcher.has_same_sources(*other->matcher);
+        }))
+      fitting.push_back(&attempt);
+  }
+  // Rules that name one entry's keys say that this entry is meant.
+  std::size_t fewest = SIZE_MAX;
+  const auto idle = [](const EntryAttempt* attempt) { return attempt->matcher->idle_rules(); };
+  for (const EntryAttempt* attempt : fitting) fewest = std::min(fewest, idle(attempt));
+  std::erase_if(fitting, [&](const EntryAttempt* attempt) { return idle(attempt) > fewest; });
+  return fitting;
+}
+
+/// Of attempts that all fail, the one whose error says the most.
+EntryAttempt& nearest_entry(std::vector<EntryAttempt>& attempts) {
+  const auto nearness = [](const EntryAttempt& attempt) {
+    if (!attempt.matcher) return SIZE_MAX;
+    // What fits here was passed over, and must not load now.
+    const bool passed_over = attempt.matcher->fits() && !attempt.matcher->is_ambiguous();
+    return passed_over ? 0 : 1 + attempt.matcher->names_found();
+  };
+  return *std::max_element(attempts.begin(), attempts.end(),
+                           [&](const auto& a, const auto& b) { return nearness(a) < nearness(b); });
+}
+
+}  // namespace
 
 Match match_checkpoint(const ModuleTree& tree, const CheckpointLocation& location,
                        const LoadOptions& options) {
-  const Checkpoint checkpoint(location.path(), {options.key, options.offload_folder});
-  std::vector<std::string> idle_patterns;
-  const LazyTensors tensors = apply_all(options.rules, checkpoint.tensors(), idle_patterns);
-  return Matcher(tree, {tensors, checkpoint.path().string(), idle_patterns}, options.allow_missing)
-      .match(options.strict);
+  const OpenedCheckpoint opened = open_checkpoint(location, {options.key, options.offload_folder});
+  std::vector<EntryAttempt> attempts;
+  for (const std::string& key : keys_to_try(opened.contents))
+    attempts.push_back(try_entry(tree, opened, key, options));
+  const std::vector<EntryAttempt*> fitting = fitting_entries(attempts);
+  if (fitting.size() > 1) {
+    std::set<std::string> keys;
+    for (const EntryAttempt* attempt : fitting)
+      keys.insert(attempt->key.empty() ? "\"\" (the top level)" : attempt->key);
+    fail<CheckpointError>(opened.path.string(),
+                          " holds several sets of weights that fit the model: ", join(keys),
+                          ". Choose one with the option 'key'");
+  }
+  EntryAttempt& chosen = fitting.empty() ? nearest_entry(attempts) : *fitting[0];
+  if (!chosen.matcher) std::rethrow_exception(chosen.rule_error);
+  Match match = chosen.matcher->finish(options.strict);
+  match.report.key = std::move(chosen.key);
+  match.report.left_out = std::move(chosen.left_out);
+  return match;
 }
 
-}  // namespace bigtorch::detail
+}  // namespace detail
+
+LazyTensors apply_rules(const KeyRules& rules, LazyTensors tensors) {
+  return detail::run_rules(rules, detail::mark_composite_weights(std::move(tensors))).tensors;
+}
+
+}  // namespace bigtorch

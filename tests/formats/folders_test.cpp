@@ -34,7 +34,7 @@ TEST(Folders, AnIndexPassesAsEditorsSaveIt) {
   }
   for (const std::string& text : {json, "\xEF\xBB\xBF" + json, little, big}) {
     folder.write("any.index.json", text);
-    EXPECT_TRUE(identical(load_state_dict(folder), {{"steps", torch::tensor(7)}}));
+    EXPECT_TRUE(identical(load_state_dict(folder), sample()));
   }
 }
 

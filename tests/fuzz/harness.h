@@ -2,6 +2,7 @@
 
 #include <unistd.h>
 
+#include <cstring>
 #include <filesystem>
 #include <fstream>
 #include <string_view>
@@ -32,11 +33,28 @@ inline std::filesystem::path write(const std::string& name, std::string_view byt
   return path;
 }
 
+inline std::shared_ptr<const bigtorch::ByteSource> in_memory(std::string_view bytes) {
+  struct Source : bigtorch::ByteSource {
+    explicit Source(std::string_view bytes) : bytes(bytes) {}
+    void read(std::int64_t offset, std::span<std::byte> out) const override {
+      std::memcpy(out.data(), bytes.data() + offset, out.size());
+    }
+    [[nodiscard]] std::int64_t size() const override { return std::ssize(bytes); }
+    [[nodiscard]] const std::string& name() const override { return label; }
+
+    std::string_view bytes;
+    std::string label = "input";
+  };
+  return std::make_shared<Source>(bytes);
+}
+
 /// Opens the checkpoint, checks that it stayed in its folder, and reads its small tensors.
-inline void open_and_read(const std::filesystem::path& path) {
-  const bigtorch::Checkpoint checkpoint(path, {.offload_folder = folder()});
+inline void open_and_read(const bigtorch::CheckpointLocation& location) {
+  const bigtorch::Checkpoint checkpoint(location);
   for (const auto& shard : checkpoint.shards()) {
-    if (!canonical(shard.path).string().starts_with(canonical(folder()).string())) std::abort();
+    if (location.sources().empty() &&
+        !canonical(shard.path).string().starts_with(canonical(folder()).string()))
+      std::abort();
   }
   int left = 8;
   for (const auto& [name, tensor] : checkpoint.tensors()) {

@@ -2,4 +2,4 @@
 
 #include "harness.h"
 
-void fuzz::one_input(std::string_view bytes) { open_and_read(write("model.pt", bytes)); }
+void fuzz::one_input(std::string_view bytes) { open_and_read(in_memory(bytes)); }

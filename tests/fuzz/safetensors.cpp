@@ -1,3 +1,3 @@
 #include "harness.h"
 
-void fuzz::one_input(std::string_view bytes) { open_and_read(write("model.safetensors", bytes)); }
+void fuzz::one_input(std::string_view bytes) { open_and_read(in_memory(bytes)); }

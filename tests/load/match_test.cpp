@@ -174,6 +174,32 @@ TEST(Match, RulesWorkOnResidentAndStreamedWeights) {
   }
 }
 
+TEST(Match, RulesKeepTheOrderAndSeeOnlyEarlierRulesResults) {
+  const LazyTensor tensor(torch::ones({2}));
+  const LazyTensors file{{"z", tensor}, {"a", tensor}, {"aa", tensor}, {"m", tensor}};
+  const KeyRules changes{rules::rename("a*", "aa*"), rules::split("aa", {"y", "b"}),
+                         rules::concatenate({"m", "z"}, "c")};
+  EXPECT_EQ(keys_of(apply_rules(changes, file)), (Names{"y", "b", "aaa", "c"}));
+}
+
+// With each rule passing over every key, this would take many minutes.
+TEST(Match, EachOfManyKeysMayHaveARuleOfItsOwn) {
+  constexpr int kKeys = 10'000;
+  const LazyTensor tensor(torch::ones({1}));
+  LazyTensors file;
+  KeyRules changes;
+  for (int i = 0; i < kKeys; ++i) {
+    const std::string number = std::to_string(i);
+    file.set(c10::str("a", number, ".w", number), tensor);
+    changes.push_back(i % 2 == 0 ? rules::rename("a" + number + ".*", "b.*")
+                                 : rules::rename("a*.w" + number, "b.w*"));
+  }
+  const LazyTensors renamed = apply_rules(changes, file);
+  ASSERT_EQ(renamed.size(), file.size());
+  int number = 0;
+  for (const auto& item : renamed) ASSERT_EQ(item.first, "b.w" + std::to_string(number++));
+}
+
 TEST(Match, ARuleThatCannotApplyNamesItsTensor) {
   const LazyTensors file{{"q", LazyTensor(torch::ones({3, 2}))},
                          {"k", LazyTensor(torch::ones({3, 4}))}};

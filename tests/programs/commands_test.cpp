@@ -40,6 +40,21 @@ TEST(Commands, Convert) {
   EXPECT_EQ(Checkpoint(folder).shards().size(), 2U);
 }
 
+TEST(Commands, ConvertWritesNoPartOrCodesAsIfTheyWereTheWeights) {
+  const TempFolder in;
+  const TempFolder out;
+  in.save(
+      {{"x.weight", torch::ones({2, 2}).to(at::kFloat8_e4m3fn)}, {"x.scale", torch::ones({1})}});
+  EXPECT_TRUE(
+      Command({"bigtorch", "convert", in.path, out.path, "--dtype", "bf16"}).refused("quantised"));
+  const std::string shard = fixture("tiny_llama/model-00001-of-00003.safetensors");
+  EXPECT_TRUE(Command({"bigtorch", "convert", shard, out.path}).refused("only a part"));
+  EXPECT_EQ(out.list(), Names{});
+  EXPECT_TRUE(Command({"bigtorch", "inspect", shard}).shows("left out: the other shards"));
+  EXPECT_TRUE(Command({"bigtorch", "convert", fixture("traps/beside/losses.pt"), out.path})
+                  .shows("from the entry 'model_state_dict'\nleft out: losses"));
+}
+
 TEST(Commands, GenerateTakesAConfigAsEditorsSaveItAndRefusesWhatItLacks) {
   const TempFolder folder;
   folder.copy(fixture("tiny_llama"));

@@ -8,27 +8,32 @@
 
 #include "bigtorch/checkpoint/gguf_metadata.h"
 #include "bigtorch/checkpoint/lazy_tensor.h"
+#include "bigtorch/checkpoint/location.h"
 #include "bigtorch/detail/core/api.h"
 
 namespace bigtorch {
 
 struct CheckpointOptions {
   /// Which entry of a nested torch.save file holds the weights, such as "ema" or "a.b"; "" takes
-  /// everything, under dotted names. Default: the one state dict beside the optimizer's.
+  /// everything, under dotted names. Default: the one state dict beside the training's state, and
+  /// otherwise everything.
   std::optional<std::string> key{};
-  /// Where compressed tensors are unpacked, in a file without a name. Default: the temp folder.
+  /// Where compressed tensors are unpacked, in a file without a name. Default: the temp folder for
+  /// a file, and nowhere for a ByteSource, whose tensors are then unpacked for each read.
   std::filesystem::path offload_folder{};
   /// Lists a GGUF file's tensors with the names and the order of rows that it stores, even for the
   /// architectures that would get those of transformers.
   bool keep_gguf_names = false;
+  /// Whether one shard may be opened without the others.
+  bool allow_partial = false;
 };
 
 /// The tensors of a checkpoint, listed from its headers alone and read on demand.
 ///
-/// `path` is a file, an index, a folder, or a model id in the local Hugging Face cache. The files
-/// may be safetensors, either format of Python's torch.save, a torch::save or TorchScript archive,
-/// or accelerate's offload folder. Every header is validated here; defects throw CheckpointError.
-/// Nothing in a file is ever run.
+/// `location` is a file, an index, a folder, a model id in the local Hugging Face cache, or one or
+/// more ByteSources. The files may be safetensors, either format of Python's torch.save, a
+/// torch::save or TorchScript archive, or accelerate's offload folder. Every header is validated
+/// here; defects throw CheckpointError. Nothing in a file is ever run.
 class Checkpoint {
  public:
   struct Shard {
@@ -37,7 +42,7 @@ class Checkpoint {
     std::int64_t bytes = 0;
   };
 
-  BIGTORCH_API explicit Checkpoint(const std::filesystem::path& path,
+  BIGTORCH_API explicit Checkpoint(const CheckpointLocation& location,
                                    const CheckpointOptions& options = {});
 
   [[nodiscard]] const LazyTensors& tensors() const { return tensors_; }
@@ -46,8 +51,12 @@ class Checkpoint {
   [[nodiscard]] const std::map<std::string, std::string>& metadata() const { return metadata_; }
   /// Empty unless this is a GGUF file.
   [[nodiscard]] const GgufMetadata& gguf() const { return gguf_; }
-  /// The file or index that was opened.
+  /// The file or index that was opened, or the first source's name.
   [[nodiscard]] const std::filesystem::path& path() const { return path_; }
+  /// The nested entry that the tensors come from, or "" if they come from the whole file.
+  [[nodiscard]] const std::string& key() const { return key_; }
+  /// What belongs to the checkpoint but is not among tensors(), such as the entry "optimizer".
+  [[nodiscard]] const std::vector<std::string>& left_out() const { return left_out_; }
 
   [[nodiscard]] const LazyTensor& at(const std::string& name) const {
     const LazyTensor* tensor = tensors_.find(name);
@@ -62,6 +71,8 @@ class Checkpoint {
   std::vector<Shard> shards_;
   std::map<std::string, std::string> metadata_;
   GgufMetadata gguf_;
+  std::string key_;
+  std::vector<std::string> left_out_;
 };
 
 /// `path` itself if it exists, else the folder of that model id in the local Hugging Face cache.

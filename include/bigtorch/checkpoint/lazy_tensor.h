@@ -11,6 +11,7 @@
 #include "bigtorch/detail/core/geometry.h"
 #include "bigtorch/detail/core/torch_internals.h"
 #include "bigtorch/detail/io/file.h"
+#include "bigtorch/detail/weight/composite.h"
 #include "bigtorch/ordered_map.h"
 
 namespace bigtorch {
@@ -27,6 +28,7 @@ struct Piece {
   Shape strides{};
   bool big_endian = false;
   Shape start_index{};
+  CompositePart part{};
 
   [[nodiscard]] at::Tensor view_of_memory() const {
     return view_of(memory.storage(), memory.scalar_type(), sizes, strides,
@@ -147,6 +149,13 @@ class LazyTensor {
       result.sizes_[axis] += part.sizes_[axis];
     }
     return result;
+  }
+
+  /// For the library's own use: records that this tensor is only a part of some weight.
+  void mark_as(const detail::CompositePart& part) {
+    for (auto& piece : pieces_) {
+      if (!piece.part.weight) piece.part = part;
+    }
   }
 
   /// The one run of a file that holds this tensor just as memory would, or null.

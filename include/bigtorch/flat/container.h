@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "bigtorch/checkpoint/rules.h"
+#include "bigtorch/detail/load/rules.h"
 #include "bigtorch/module/tensors.h"
 
 namespace bigtorch {
@@ -28,9 +29,8 @@ class LayerContainer {
       detail::fail("the dependency '", name, "' has no data");
     LazyTensors pending = pending_;
     pending.set(name, LazyTensor(value));
-    LazyTensors made = pending;
-    for (const auto& rule : mapping_)
-      made = detail::apply_rule(rule, made, detail::Incomplete::kWait);
+    const LazyTensors made =
+        detail::run_rules(mapping_, pending, detail::Incomplete::kWait).tensors;
     StateDict parameters = parameters_;
     for (const auto& parameter : names_) {
       const LazyTensor* ready = made.find(parameter);

@@ -112,6 +112,9 @@ class ModuleTree {
   [[nodiscard]] const Node& operator[](int index) const { return nodes_[index]; }
   [[nodiscard]] const std::vector<Node>& nodes() const { return nodes_; }
 
+  /// Whether the model is a frozen TorchScript module, whose code has weights that are in no node.
+  [[nodiscard]] bool is_frozen_script() const { return is_frozen_script_; }
+
   /// The first tensor of each tie group: every distinct tensor once.
   [[nodiscard]] std::vector<int> owners() const {
     std::vector<int> result;
@@ -207,6 +210,7 @@ class ModuleTree {
   }
 
   std::vector<Node> nodes_;
+  bool is_frozen_script_ = false;
 };
 
 }  // namespace bigtorch

@@ -26,6 +26,9 @@ struct LoadReport {
   std::vector<std::string> kept_buffers{};
   /// Such as "removed the prefix 'module.'". Empty if the keys matched as they are.
   std::string prefix_change{};
+  /// As in Checkpoint: the nested entry that was loaded, and what else the checkpoint holds.
+  std::string key{};
+  std::vector<std::string> left_out{};
 
   /// Call it for the counters as they stand now. Any thread may.
   std::function<Counters()> counters = [] { return Counters(); };

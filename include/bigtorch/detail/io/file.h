@@ -8,15 +8,8 @@
 #include <string>
 
 #include "bigtorch/checkpoint/byte_source.h"
-#include "bigtorch/detail/core/api.h"
 
-namespace bigtorch {
-
-/// The text of a file as UTF-8, whether it was saved so, with a byte order mark, or as UTF-16.
-/// Throws CheckpointError past 256 MiB.
-[[nodiscard]] BIGTORCH_API std::string read_text_file(const std::filesystem::path& path);
-
-namespace detail {
+namespace bigtorch::detail {
 
 enum class Cache : std::uint8_t {
   /// Reads directly from the disk, unless the page cache already has the bytes.
@@ -43,45 +36,50 @@ class Descriptor {
   int fd_;
 };
 
-/// A regular file. A read throws once the file's size or time has changed; renaming or deleting it
-/// is harmless while it is held open.
+class ChangeDetector;
+
+/// A regular file, which holds at most one descriptor. A read throws once the file has been written
+/// to. Renaming, linking, deleting it or changing its permissions is harmless while it is held
+/// open.
 class File final : public ByteSource {
  public:
-  /// Without `hold`, each read opens the path again, for checkpoints of more files than a process
-  /// may have open.
-  explicit File(const std::filesystem::path& path, bool hold = true);
+  enum class Hold : std::uint8_t {
+    kAlways,
+    /// Unless the process is near its limit of open files.
+    kIfDescriptorsAllow,
+    /// Each read opens the path again.
+    kNever,
+  };
+
+  explicit File(const std::filesystem::path& path, Hold hold = Hold::kAlways);
   File(Descriptor descriptor, std::string name);
+  ~File() override;
 
   void read(std::int64_t offset, std::span<std::byte> out, Cache cache) const;
   void read(std::int64_t offset, std::span<std::byte> out) const override {
     read(offset, out, Cache::kFill);
   }
-  [[nodiscard]] std::int64_t size() const override { return stamp_.size; }
+  [[nodiscard]] std::int64_t size() const override { return size_; }
   [[nodiscard]] const std::string& name() const override { return name_; }
-
-  /// Throws CheckpointError if the file is too short.
-  [[nodiscard]] std::string read_string(std::int64_t offset, std::int64_t bytes) const;
 
   /// A private mapping of the whole file: writes to it never reach the file.
   [[nodiscard]] std::shared_ptr<std::byte> map() const;
 
  private:
-  struct Stamp {
-    std::int64_t size = 0;
-    std::int64_t modified_ns = 0;
-    std::uint64_t inode = 0;
-    bool operator==(const Stamp&) const = default;
-  };
-
-  [[nodiscard]] Stamp stamp(int fd) const;
-  [[nodiscard]] bool is_cached(std::int64_t offset, std::int64_t bytes) const;
+  /// Opens the path again if the file is not held, and is empty otherwise.
+  [[nodiscard]] Descriptor reopen_unless_held() const;
+  void require_unchanged(int fd) const;
 
   std::string name_;
-  Descriptor plain_;
-  Descriptor direct_;
-  Stamp stamp_;
+  Descriptor held_;
+  std::int64_t size_ = 0;
   bool can_see_cache_ = false;
+  std::unique_ptr<ChangeDetector> changes_;
 };
+
+/// Throws CheckpointError if the source is too short.
+[[nodiscard]] std::string read_string(const ByteSource& source, std::int64_t offset,
+                                      std::int64_t bytes);
 
 /// Reads from any source. Only a file has a use for `cache`.
 inline void read_bytes(const ByteSource& source, std::int64_t offset, std::span<std::byte> out,
@@ -103,7 +101,7 @@ class OutputFile {
   void append(const std::string& text) { append(std::as_bytes(std::span(text))); }
   [[nodiscard]] std::int64_t size() const { return size_; }
 
-  /// Of an anonymous file. Safe while another thread appends.
+  /// Reads what was appended to an anonymous file. It is safe while another thread appends.
   void read_back(std::int64_t offset, std::span<std::byte> out) const;
 
   /// Waits until the bytes are on the disk.
@@ -141,5 +139,4 @@ class FolderUpdate {
   Descriptor lock_;
 };
 
-}  // namespace detail
-}  // namespace bigtorch
+}  // namespace bigtorch::detail

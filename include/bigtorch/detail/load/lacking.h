@@ -7,18 +7,11 @@
 #include <unordered_set>
 #include <vector>
 
-#include "bigtorch/checkpoint/rules.h"
+#include "bigtorch/detail/load/composite.h"
 #include "bigtorch/detail/load/prefix.h"
+#include "bigtorch/detail/load/rules.h"
 
 namespace bigtorch::detail {
-
-/// A checkpoint's tensors, under the names that the rules gave them.
-struct CheckpointTensors {
-  const LazyTensors& tensors;
-  std::string origin;
-  /// Of the rules that were to make something, and found no key.
-  std::vector<std::string> idle_patterns{};
-};
 
 /// Advice on keys such as "LayerNorm.gamma", which no prefix change could match.
 [[nodiscard]] inline std::string advise_on_endings(const ModuleTree& tree,
@@ -31,7 +24,12 @@ struct CheckpointTensors {
   std::vector<std::string> keys;
   std::vector<std::string> rules;
   for (const auto& [key, tensor] : tensors) {
-    if (keys.size() == kMostShown || !seen.insert(last_component(key)).second) continue;
+    if (seen.contains(last_component(key))) continue;
+    // Renaming one of these would give wrong values.
+    if (const CompositeWeight* weight = composite_of(tensor))
+      return " In the file, " + explain_composite(*weight);
+    if (keys.size() == kMostShown) continue;
+    seen.insert(last_component(key));
     keys.push_back(key);
     if (const auto known = from_tensorflow.find(last_component(key));
         known != from_tensorflow.end())
@@ -44,12 +42,12 @@ struct CheckpointTensors {
 
 /// `lacking` has the owners of tie groups. `nearest` is the prefix change that most of them fit.
 [[noreturn]] inline void fail_for_lacking(const ModuleTree& tree, std::vector<int> lacking,
-                                          const CheckpointTensors& offer,
+                                          const RuleResults& file, const std::string& origin,
                                           const std::optional<NearPrefix>& nearest) {
   const auto is_matched = [&](int owner) {
     const auto group = tree.group(owner);
     return std::any_of(group.begin(), group.end(), [&](int i) {
-      return offer.tensors.contains(nearest->change.key_for(tree[i].name));
+      return file.tensors.contains(nearest->change.key_for(tree[i].name));
     });
   };
   std::string advice;
@@ -63,9 +61,11 @@ struct CheckpointTensors {
     advice =
         text(" With ", nearest->change.as_rule(), ", ", nearest->score, " parameters would match.");
   }
-  for (const auto& pattern : offer.idle_patterns)
-    advice += " The rule for '" + pattern + "' matches no key.";
-  advice += advise_on_endings(tree, offer.tensors);
+  for (const KeyRule* rule : file.idle_rules) {
+    if (!rule->from.empty() && !rule->to.empty())
+      advice += " The rule for '" + rule->from[0] + "' matches no key.";
+  }
+  advice += advise_on_endings(tree, file.tensors);
 
   std::vector<std::string> names;
   names.reserve(lacking.size());
@@ -73,8 +73,8 @@ struct CheckpointTensors {
   if (advice.empty() &&
       std::any_of(lacking.begin(), lacking.end(), [&](int i) { return tree[i].is_parameter(); }))
     advice = " If one shares another's data, say so with tie_parameters.";
-  fail<CheckpointError>(offer.origin, " does not fit the model.", premise, " It lacks ",
-                        names.size(), " of the model's tensors: ", join(names),
+  fail<CheckpointError>(origin, " does not fit the model.", premise, " It lacks ", names.size(),
+                        " of the model's tensors: ", join(names),
                         ". allow_missing would load without them.", advice);
 }
 

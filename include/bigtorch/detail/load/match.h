@@ -8,13 +8,14 @@
 #include <unordered_set>
 #include <vector>
 
-#include "bigtorch/checkpoint/rules.h"
 #include "bigtorch/detail/core/origin.h"
 #include "bigtorch/detail/core/system.h"
+#include "bigtorch/detail/io/unreadable.h"
+#include "bigtorch/detail/load/composite.h"
 #include "bigtorch/detail/load/lacking.h"
 #include "bigtorch/detail/load/match_checkpoint.h"
 #include "bigtorch/detail/load/prefix.h"
-#include "bigtorch/module/tensors.h"
+#include "bigtorch/detail/load/rules.h"
 
 namespace bigtorch::detail {
 
@@ -32,38 +33,67 @@ namespace bigtorch::detail {
   return same;
 }
 
+/// Pairs the names when it is made, and throws only in finish(), so that several sets of tensors
+/// can be tried against one model.
 class Matcher {
  public:
-  Matcher(const ModuleTree& tree, CheckpointTensors offer,
+  /// `origin` is what error messages call the tensors' file.
+  Matcher(const ModuleTree& tree, RuleResults file, std::string origin,
           const std::vector<std::string>& allow_missing)
-      : tree_(tree), offer_(std::move(offer)), allow_missing_(allow_missing) {
-    match_.sources.resize(tree.size());
+      : tree_(tree),
+        file_(std::move(file)),
+        origin_(std::move(origin)),
+        allow_missing_(allow_missing),
+        prefix_(find_prefix_change(tree_, wanted(), file_.tensors)),
+        sources_(tree.size()) {
+    for (const int owner : tree_.owners()) {
+      for (const int i : tree_.group(owner)) pair(i, prefix_.change.key_for(tree_[i].name));
+      if (sources_[owner] == nullptr) note_absent(owner);
+    }
+  }
+  Matcher(const Matcher&) = delete;
+  Matcher& operator=(const Matcher&) = delete;
+
+  /// Whether the tensors have the names and shapes that the model needs.
+  [[nodiscard]] bool fits() const { return lacking_.empty() && misfits_.empty() && !used_.empty(); }
+  /// Whether they have the names under several prefixes.
+  [[nodiscard]] bool is_ambiguous() const { return prefix_.rules_that_fit.size() > 1; }
+  [[nodiscard]] bool adds_prefix() const { return !prefix_.change.in_model.empty(); }
+  [[nodiscard]] std::size_t names_found() const { return used_.size(); }
+  [[nodiscard]] std::size_t idle_rules() const { return file_.idle_rules.size(); }
+
+  [[nodiscard]] bool has_same_sources(const Matcher& other) const {
+    return std::equal(sources_.begin(), sources_.end(), other.sources_.begin(),
+                      [](const LazyTensor* a, const LazyTensor* b) {
+                        return a == nullptr || b == nullptr ? a == b : a->is_same(*b);
+                      });
   }
 
-  [[nodiscard]] Match match(bool strict) && {
-    const PrefixSearch prefix = find_prefix_change(tree_, wanted(), offer_.tensors, offer_.origin);
-    match_.report.prefix_change = prefix.change.describe();
-    for (const int owner : tree_.owners()) {
-      for (const int i : tree_.group(owner)) pair(i, prefix.change.key_for(tree_[i].name));
-      if (!match_.sources[owner]) sort_absent(owner);
+  /// Throws CheckpointError unless the pairs can be loaded.
+  [[nodiscard]] Match finish(bool strict) const {
+    if (is_ambiguous()) {
+      fail<CheckpointError>(
+          "several parts of ", origin_,
+          " fit the model. Choose one with a rule: ", join(prefix_.rules_that_fit));
     }
-    if (!lacking_.empty()) fail_for_lacking(tree_, lacking_, offer_, prefix.nearest);
+    for (const LazyTensor* tensor : used_) require_readable(*tensor);
+    require_whole_composites(used_, origin_);
+    const std::vector<std::string> unused = unused_keys();
+    refuse_composites_for_absent(unused);
+    if (!lacking_.empty()) fail_for_lacking(tree_, lacking_, file_, origin_, prefix_.nearest);
     if (!misfits_.empty())
-      fail<CheckpointError>(offer_.origin, " does not fit the model: ", join(misfits_));
-    for (const auto& [key, tensor] : offer_.tensors) {
-      if (!used_.contains(&tensor)) note_unused(key);
-    }
-    if (strict && !match_.report.unused_keys.empty()) {
-      fail<CheckpointError>(offer_.origin,
-                            " has tensors that the model lacks: ", join(match_.report.unused_keys));
-    }
-    for (const auto& [i, source] : second_names_) {
-      if (same_values(*match_.sources[tree_[i].owner], *source)) continue;
-      fail<CheckpointError>("'", tree_[tree_[i].owner].name, "' and '", tree_[i].name,
-                            "' are tied in the model, but hold different values in ",
-                            offer_.origin);
-    }
-    return std::move(match_);
+      fail<CheckpointError>(origin_, " does not fit the model: ", join(misfits_));
+    require_some_effect(unused);
+    if (strict && !unused.empty())
+      fail<CheckpointError>(origin_, " has tensors that the model lacks: ", join(unused));
+    require_equal_ties();
+    Match match{.report = {.unused_keys = unused,
+                           .missing_keys = missing_keys_,
+                           .kept_buffers = kept_buffers_,
+                           .prefix_change = prefix_.change.describe()}};
+    for (const LazyTensor* source : sources_)
+      match.sources.push_back(source != nullptr ? std::optional(*source) : std::nullopt);
+    return match;
   }
 
  private:
@@ -83,62 +113,110 @@ class Matcher {
   }
 
   void pair(int index, const std::string& key) {
-    const LazyTensor* source = offer_.tensors.find(key);
+    const LazyTensor* source = file_.tensors.find(key);
     if (source == nullptr) return;
-    used_.insert(source);
+    used_.push_back(source);
     const auto& node = tree_[index];
-    const at::ScalarType stored = source->scalar_type();
+    if (why_unreadable(*source) == nullptr) check_fit(node, *source);
+    if (sources_[node.owner] == nullptr) {
+      sources_[node.owner] = source;
+    } else {
+      second_names_.emplace_back(index, source);
+    }
+  }
+
+  void check_fit(const ModuleTree::Node& node, const LazyTensor& source) {
+    const at::ScalarType stored = source.scalar_type();
     const bool other_kind =
         c10::isFloatingType(stored) != c10::isFloatingType(node.dtype) && node.is_parameter();
     const bool packed = stored == at::kFloat4_e2m1fn_x2 || node.dtype == at::kFloat4_e2m1fn_x2;
-    if (source->sizes() != at::IntArrayRef(node.sizes)) {
-      misfits_.push_back(text("'", node.name, "' has shape ", source->sizes(), " in the file and ",
+    if (source.sizes() != at::IntArrayRef(node.sizes)) {
+      misfits_.push_back(text("'", node.name, "' has shape ", source.sizes(), " in the file and ",
                               at::IntArrayRef(node.sizes), " in the model"));
     } else if (other_kind || (packed && stored != node.dtype) ||
                (c10::isComplexType(stored) && !c10::isComplexType(node.dtype))) {
       misfits_.push_back(text("'", node.name, "' is ", dtype_name(stored), " in the file and ",
                               dtype_name(node.dtype), " in the model"));
     }
-    if (!match_.sources[node.owner]) {
-      match_.sources[node.owner] = *source;
-    } else {
-      second_names_.emplace_back(index, source);
-    }
   }
 
-  void sort_absent(int owner) {
+  void note_absent(int owner) {
     const auto& node = tree_[owner];
     const bool is_counter = last_component(node.name) == "num_batches_tracked";
     if (node.is_buffer() && (is_counter || is_computed_buffer(node.tensor))) {
-      match_.report.kept_buffers.push_back(node.name);
+      kept_buffers_.push_back(node.name);
     } else if (may_be_missing(owner)) {
-      match_.report.missing_keys.push_back(node.name);
+      missing_keys_.push_back(node.name);
     } else {
       lacking_.push_back(owner);
     }
   }
 
-  /// An fp8 weight means nothing without its scale.
-  void note_unused(const std::string& key) {
-    match_.report.unused_keys.push_back(key);
-    const auto scale = key.rfind("_scale");
-    const LazyTensor* weight =
-        scale == std::string::npos ? nullptr : offer_.tensors.find(key.substr(0, scale));
-    if (weight != nullptr && used_.contains(weight) &&
-        dtype_byte_size(weight->scalar_type()) == 1) {
-      fail<CheckpointError>(offer_.origin,
-                            " is quantised, and the model has no place for the scale '", key, "'");
+  [[nodiscard]] std::vector<std::string> unused_keys() const {
+    const std::unordered_set<const LazyTensor*> used(used_.begin(), used_.end());
+    std::vector<std::string> keys;
+    for (const auto& [key, tensor] : file_.tensors) {
+      if (!used.contains(&tensor)) keys.push_back(key);
+    }
+    return keys;
+  }
+
+  /// A parameter is not missing, nor allowed to be, if its layer is in the file in another form.
+  void refuse_composites_for_absent(const std::vector<std::string>& unused) const {
+    const PrefixChange& change = prefix_.nearest ? prefix_.nearest->change : prefix_.change;
+    std::unordered_set<std::string> layers;
+    for (const int i : tree_.owners()) {
+      if (tree_[i].is_parameter() && sources_[i] == nullptr)
+        layers.emplace(parent_name(change.key_for(tree_[i].name)));
+    }
+    for (const auto& key : unused) {
+      const CompositeWeight* weight = composite_of(*file_.tensors.find(key));
+      if (weight == nullptr) continue;
+      const std::size_t list = ("." + key).find(".parametrizations.");
+      const std::string layer(parent_name(key.substr(0, list)));
+      if (layers.contains(layer))
+        fail<CheckpointError>(origin_, " does not fit the model: ", explain_composite(*weight));
+    }
+  }
+
+  /// A load that leaves the old weights in place must not look like a success.
+  void require_some_effect(const std::vector<std::string>& unused) const {
+    if (tree_.is_frozen_script() && !unused.empty()) {
+      fail<CheckpointError>(
+          "the model is a frozen TorchScript module, whose weights are constants in its code, "
+          "so it cannot take ",
+          join(unused), " from ", origin_, ". Load the module before freezing it.");
+    }
+    if (!used_.empty() || (unused.empty() && missing_keys_.empty())) return;
+    fail<CheckpointError>(origin_, " fills none of the model's tensors",
+                          tree_.owners().empty() ? ": the model has registered none" : "",
+                          unused.empty() ? "" : ". Its first key is " + unused[0]);
+  }
+
+  void require_equal_ties() const {
+    for (const auto& [i, source] : second_names_) {
+      if (same_values(*sources_[tree_[i].owner], *source)) continue;
+      fail<CheckpointError>("'", tree_[tree_[i].owner].name, "' and '", tree_[i].name,
+                            "' are tied in the model, but hold different values in ", origin_);
     }
   }
 
   const ModuleTree& tree_;
-  CheckpointTensors offer_;
+  RuleResults file_;
+  std::string origin_;
   const std::vector<std::string>& allow_missing_;
-  Match match_;
-  std::unordered_set<const LazyTensor*> used_;
+  PrefixSearch prefix_;
+  /// For each node that owns a tie group, its tensor in the file, or null.
+  std::vector<const LazyTensor*> sources_;
+  /// Every tensor of the file that has a name in the model.
+  std::vector<const LazyTensor*> used_;
+  /// The nodes whose tie group already had a tensor, and theirs.
   std::vector<std::pair<int, const LazyTensor*>> second_names_;
+  /// The nodes that the file must have and does not.
   std::vector<int> lacking_;
   std::vector<std::string> misfits_;
+  std::vector<std::string> missing_keys_;
+  std::vector<std::string> kept_buffers_;
 };
 
 }  // namespace bigtorch::detail

@@ -52,7 +52,8 @@ struct PrefixChange {
   }
 };
 
-/// Tensors of `wanted` that have no key of their own under `change`. Stops counting past `enough`.
+/// Counts the tensors of `wanted` that have no key of their own under `change`. Stops counting past
+/// `enough`.
 [[nodiscard]] inline std::size_t count_unmatched(const ModuleTree& tree,
                                                  const std::vector<int>& wanted,
                                                  const LazyTensors& tensors,
@@ -70,7 +71,7 @@ struct PrefixChange {
   return unmatched;
 }
 
-/// Every change under which `name` is some key.
+/// Adds every change under which `name` is some key.
 inline void add_candidates(const std::string& name, const LazyTensors& tensors,
                            std::set<PrefixChange>& candidates) {
   for (const auto& [key, tensor] : tensors) {
@@ -118,33 +119,30 @@ struct NearPrefix {
 
 struct PrefixSearch {
   PrefixChange change{};
-  /// If no safe change matches every parameter.
+  /// Each safe change that matches every parameter, written as a rule. Several are an error.
+  std::vector<std::string> rules_that_fit{};
+  /// If there is none, the change that matches the most.
   std::optional<NearPrefix> nearest{};
 };
 
-/// Throws if several changes match every parameter.
+/// `wanted` are the parameters that a change must match.
 [[nodiscard]] inline PrefixSearch find_prefix_change(const ModuleTree& tree,
                                                      const std::vector<int>& wanted,
-                                                     const LazyTensors& tensors,
-                                                     const std::string& origin) {
+                                                     const LazyTensors& tensors) {
   const std::size_t unmatched = count_unmatched(tree, wanted, tensors, {}, wanted.size());
   if (unmatched == 0) return {};
   std::set<PrefixChange> candidates;
   for (const int owner : {wanted.front(), wanted[wanted.size() / 2]}) {
     for (const int i : tree.group(owner)) add_candidates(tree[i].name, tensors, candidates);
   }
-  std::vector<std::string> rules;
   PrefixSearch result;
   for (const auto& change : candidates) {
     if (!change.is_safe() || count_unmatched(tree, wanted, tensors, change, 0) > 0) continue;
     result.change = change;
-    rules.push_back(change.as_rule());
+    result.rules_that_fit.push_back(change.as_rule());
   }
-  if (rules.size() > 1) {
-    fail<CheckpointError>("several parts of ", origin,
-                          " fit the model. Choose one with a rule: ", join(rules));
-  }
-  if (rules.empty()) result.nearest = nearest_prefix(tree, wanted, tensors, candidates, unmatched);
+  if (result.rules_that_fit.empty())
+    result.nearest = nearest_prefix(tree, wanted, tensors, candidates, unmatched);
   return result;
 }
 

@@ -1,0 +1,99 @@
+#include "formats/partial.h"
+
+#include <algorithm>
+#include <charconv>
+#include <set>
+
+#include "formats/json.h"
+
+namespace bigtorch::detail {
+namespace {
+
+struct ShardNumber {
+  std::size_t number = 0;
+  std::size_t total = 0;
+};
+
+/// Reads "model-00002-of-00005.safetensors". Shard numbers are padded with zeros, which sets them
+/// apart from a name such as "fold-2-of-5.pt".
+std::optional<ShardNumber> shard_number(const std::string& name) {
+  const std::size_t of = name.rfind("-of-");
+  if (of == std::string::npos || of == 0) return std::nullopt;
+  const std::size_t first = name.find_last_not_of("0123456789", of - 1) + 1;
+  ShardNumber shard;
+  std::from_chars(&name[first], &name[of], shard.number);
+  std::from_chars(&name[of + 4], name.data() + name.size(), shard.total);
+  return of - first >= 3 && shard.total > 0 ? std::optional(shard) : std::nullopt;
+}
+
+/// The name of an index in the file's folder that lists it beside other files, or "".
+std::string index_that_lists(const std::filesystem::path& file) {
+  std::error_code ignored;
+  for (const auto& entry : std::filesystem::directory_iterator(file.parent_path() / ".", ignored)) {
+    std::string name = entry.path().filename();
+    if (!is_shard_index_name(name)) continue;
+    const std::vector<std::string> files = indexed_shards(entry.path());
+    if (files.size() > 1 && std::count(files.begin(), files.end(), file.filename()) > 0)
+      return name;
+  }
+  return "";
+}
+
+/// Meta's releases, DeepSpeed and Megatron write one file for each rank of a model that is split
+/// across GPUs. Each has every name, and a slice of each matrix.
+bool is_one_of_several_ranks(const std::filesystem::path& file) {
+  const std::string name = file.filename();
+  for (const std::string start : {"consolidated.", "mp_rank_"}) {
+    if (!name.starts_with(start + "0") || name.size() < start.size() + 2) continue;
+    const std::string second = start + "01" + name.substr(start.size() + 2);
+    std::error_code ignored;
+    return std::filesystem::exists(file.parent_path() / second, ignored);
+  }
+  return false;
+}
+
+}  // namespace
+
+std::string shards_missing_by_name(const std::vector<Checkpoint::Shard>& shards) {
+  std::set<std::size_t> numbers;
+  std::size_t total = 0;
+  for (const auto& shard : shards) {
+    const auto numbered = shard_number(shard.path.filename());
+    if (!numbered) return "";
+    numbers.insert(numbered->number);
+    total = std::max(total, numbered->total);
+  }
+  return numbers.size() < total ? text(total - numbers.size(), " of its ", total, " shards") : "";
+}
+
+std::string shards_missing_beside(const Checkpoint::Shard& file) {
+  if (is_one_of_several_ranks(file.path)) return "the other ranks' slices of its weights";
+  const std::string index = index_that_lists(file.path);
+  return index.empty() ? shards_missing_by_name({file})
+                       : "the other shards that " + index + " lists";
+}
+
+void refuse_distributed(const std::filesystem::path& name, const FileContents& contents,
+                        bool is_indexed) {
+  if (name.extension() == ".distcp") fail_for_distributed(name);
+  const auto slices = contents.metadata.find("DCP_SHARDING_INFO");
+  if (slices == contents.metadata.end()) return;
+  // The first rank's slices all start at 0, as whole tensors do. But HuggingFaceStorageWriter
+  // writes an index only when it is not saving each rank apart.
+  if (!is_indexed) fail_for_distributed(name);
+  walk_json(slices->second, "DCP_SHARDING_INFO in " + name.string(),
+            [&](const JsonPath& /*path*/, const JsonValue& offset) {
+              if (offset.count != 0) fail_for_distributed(name);
+            });
+}
+
+void fail_for_distributed(const std::string& name) {
+  fail<CheckpointError>(
+      name,
+      " belongs to a distributed checkpoint (torch.distributed.checkpoint), in which each rank "
+      "holds "
+      "slices of the tensors. Join them in Python first, with format_utils.dcp_to_torch_save or, "
+      "for safetensors, consolidate_safetensors_files.");
+}
+
+}  // namespace bigtorch::detail
