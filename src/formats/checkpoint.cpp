@@ -83,7 +83,12 @@ OpenedCheckpoint open_path(const std::filesystem::path& named, const CheckpointO
   std::filesystem::path path = resolve_model_path(named);
   std::error_code ignored;
   const bool is_folder = std::filesystem::is_directory(path, ignored);
-  if (is_folder) path = choose_in_folder(path);
+  if (is_folder) {
+    path = choose_in_folder(path);
+    // A file of the standard name may be only one of the shards in the folder's index.
+    const std::string index = path.extension() == ".json" ? "" : index_that_lists(path);
+    if (!index.empty()) path.replace_filename(index);
+  }
   const auto file = std::make_shared<const File>(path);
   if (is_json_file(*file)) {
     OpenedCheckpoint opened = open_index(path, options);

@@ -1,6 +1,19 @@
 #include "formats/composite.h"
 
+#include <set>
+
+#include "bigtorch/detail/load/composite.h"
+
 namespace bigtorch::detail {
+namespace {
+
+/// The quantised weight whose codes are in `tensor`, or null.
+const CompositeWeight* quantised_weight_in(const LazyTensor& tensor) {
+  const CompositeWeight* weight = composite_of(tensor);
+  return weight != nullptr && weight->kind == CompositeWeight::Kind::kQuantised ? weight : nullptr;
+}
+
+}  // namespace
 
 LazyTensors mark_composite_weights(LazyTensors tensors) {
   for (const auto find : {find_quantised_weights, find_reparametrised_weights}) {
@@ -16,12 +29,20 @@ LazyTensors mark_composite_weights(LazyTensors tensors) {
   return tensors;
 }
 
+void refuse_to_save_bare_codes(const LazyTensors& tensors) {
+  std::set<std::string> with_scales;
+  for (const auto& weight : find_quantised_weights(tensors)) with_scales.insert(weight.name);
+  for (const auto& [name, tensor] : tensors) {
+    const CompositeWeight* weight = quantised_weight_in(tensor);
+    if (weight == nullptr || with_scales.contains(name)) continue;
+    fail<CheckpointError>(weight->describe(), ". Its codes would be saved as '", name,
+                          "' with no scale beside them: apply the same rule to the scale.");
+  }
+}
+
 void refuse_to_cast_codes(const LazyTensors& tensors) {
   for (const auto& [name, tensor] : mark_composite_weights(tensors)) {
-    for (const Piece& piece : tensor.pieces()) {
-      const auto& weight = piece.part.weight;
-      if (!weight || weight->kind != CompositeWeight::Kind::kQuantised || piece.part.key > 0)
-        continue;
+    if (const CompositeWeight* weight = quantised_weight_in(tensor)) {
       fail<CheckpointError>(weight->describe(),
                             ". A change of dtype does not decode it: leave the dtype out to keep "
                             "the codes and scales as they are.");

@@ -18,6 +18,10 @@ namespace bigtorch::detail {
 /// Marks the tensors of both kinds. A tensor that has a mark keeps it.
 [[nodiscard]] LazyTensors mark_composite_weights(LazyTensors tensors);
 
+/// Call before saving. Throws CheckpointError if rules have parted codes from their scales, since
+/// the new file would then pass for plain fp8.
+void refuse_to_save_bare_codes(const LazyTensors& tensors);
+
 /// Call before changing the dtype of a whole set of tensors. Throws CheckpointError if one is
 /// quantised, since its codes would then look like values.
 void refuse_to_cast_codes(const LazyTensors& tensors);

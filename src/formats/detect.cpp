@@ -1,6 +1,7 @@
 // Tells a file's format from its first bytes.
 
 #include "formats/formats.h"
+#include "formats/partial.h"
 
 namespace bigtorch::detail {
 namespace {
@@ -45,6 +46,8 @@ bool is_torch_legacy(const std::string& head) {
 }  // namespace
 
 FileContents read_weights_file(const FilePtr& file, const CheckpointOptions& options) {
+  // With a single item in it, such a file looks like an ordinary one of torch.save.
+  if (file->name().ends_with(".distcp")) fail_for_distributed(file->name());
   const std::string head = head_of(*file);
   // One line for each format.
   if (is_safetensors(head)) return read_safetensors(file);

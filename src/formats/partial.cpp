@@ -26,19 +26,6 @@ std::optional<ShardNumber> shard_number(const std::string& name) {
   return of - first >= 3 && shard.total > 0 ? std::optional(shard) : std::nullopt;
 }
 
-/// The name of an index in the file's folder that lists it beside other files, or "".
-std::string index_that_lists(const std::filesystem::path& file) {
-  std::error_code ignored;
-  for (const auto& entry : std::filesystem::directory_iterator(file.parent_path() / ".", ignored)) {
-    std::string name = entry.path().filename();
-    if (!is_shard_index_name(name)) continue;
-    const std::vector<std::string> files = indexed_shards(entry.path());
-    if (files.size() > 1 && std::count(files.begin(), files.end(), file.filename()) > 0)
-      return name;
-  }
-  return "";
-}
-
 /// Meta's releases, DeepSpeed and Megatron write one file for each rank of a model that is split
 /// across GPUs. Each has every name, and a slice of each matrix.
 bool is_one_of_several_ranks(const std::filesystem::path& file) {
@@ -53,6 +40,18 @@ bool is_one_of_several_ranks(const std::filesystem::path& file) {
 }
 
 }  // namespace
+
+std::string index_that_lists(const std::filesystem::path& file) {
+  std::error_code ignored;
+  for (const auto& entry : std::filesystem::directory_iterator(file.parent_path() / ".", ignored)) {
+    std::string name = entry.path().filename();
+    if (!is_shard_index_name(name)) continue;
+    const std::vector<std::string> files = indexed_shards(entry.path());
+    if (files.size() > 1 && std::count(files.begin(), files.end(), file.filename()) > 0)
+      return name;
+  }
+  return "";
+}
 
 std::string shards_missing_by_name(const std::vector<Checkpoint::Shard>& shards) {
   std::set<std::size_t> numbers;
@@ -75,7 +74,6 @@ std::string shards_missing_beside(const Checkpoint::Shard& file) {
 
 void refuse_distributed(const std::filesystem::path& name, const FileContents& contents,
                         bool is_indexed) {
-  if (name.extension() == ".distcp") fail_for_distributed(name);
   const auto slices = contents.metadata.find("DCP_SHARDING_INFO");
   if (slices == contents.metadata.end()) return;
   // The first rank's slices all start at 0, as whole tensors do. But HuggingFaceStorageWriter

@@ -10,14 +10,17 @@
 
 namespace bigtorch::detail {
 
+/// The name of an index in the file's folder that lists it beside other files, or "".
+[[nodiscard]] std::string index_that_lists(const std::filesystem::path& file);
+
 /// If the names of these shards show that there are more, says which are not here. Else "".
 [[nodiscard]] std::string shards_missing_by_name(const std::vector<Checkpoint::Shard>& shards);
 
 /// The same for one file, going by the index or the other ranks' files in its folder too.
 [[nodiscard]] std::string shards_missing_beside(const Checkpoint::Shard& file);
 
-/// Throws CheckpointError if the file is from torch.distributed.checkpoint, whose tensors may be
-/// slices of the real ones. `is_indexed` says whether an index led to it.
+/// Throws CheckpointError if this is safetensors from torch.distributed.checkpoint, whose tensors
+/// may be slices of the real ones. `is_indexed` says whether an index led to it.
 void refuse_distributed(const std::filesystem::path& name, const FileContents& contents,
                         bool is_indexed);
 

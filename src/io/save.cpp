@@ -25,6 +25,7 @@ void save_model(ModuleRef model, const std::filesystem::path& folder, const Save
 void save_tensors(const LazyTensors& tensors, const std::filesystem::path& folder,
                   const SaveOptions& options) {
   if (options.dtype) detail::refuse_to_cast_codes(tensors);
+  detail::refuse_to_save_bare_codes(tensors);
   std::vector<detail::Outgoing> outgoing;
   for (const auto& [name, tensor] : tensors)
     outgoing.push_back({name, {tensor, tensor.scalar_type()}});

@@ -46,6 +46,17 @@ TEST(Partial, AVariantsIndexIsFound) {
   EXPECT_TRUE(identical(load_state_dict(folder), linear_weights()));
 }
 
+TEST(Partial, AShardOfTheStandardNameDoesNotHideItsIndex) {
+  const TempFolder folder;
+  const StateDict weights = linear_weights();
+  fs::rename(folder.save({{"0.bias", weights.at("0.bias")}}) / "model.safetensors",
+             folder / "more");
+  folder.save({{"0.weight", weights.at("0.weight")}});
+  folder.write("model.safetensors.index.json",
+               R"({"weight_map": {"0.weight": "model.safetensors", "0.bias": "more"}})");
+  EXPECT_TRUE(identical(load_state_dict(folder), weights));
+}
+
 TEST(Partial, ADistributedCheckpointIsRefusedByName) {
   const TempFolder folder;
   fs::copy(trap("dcp/__0_0.distcp"), folder / "renamed.pt");

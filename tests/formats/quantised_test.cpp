@@ -70,7 +70,11 @@ TEST(Quantised, NoRulePartsCodesFromTheirScale) {
     const LazyTensors changed{
         {"x.weight", apply_rules(changes, Checkpoint(folder).tensors()).at("x.weight")}};
     EXPECT_ERROR(save_tensors(changed, TempFolder(), {.dtype = at::kFloat}), "is quantised");
+    EXPECT_ERROR(save_tensors(changed, TempFolder()), "with no scale");
   }
+  const TempFolder renamed;
+  save_tensors(apply_rules({rules::rename("y.*", "x.*")}, Checkpoint(folder).tensors()), renamed);
+  EXPECT_TRUE(identical(load_state_dict(renamed).at("x.weight"), fp8_codes()));
 }
 
 TEST(Quantised, AModelThatDeclaresCodesAndScalesGetsThemRaw) {
