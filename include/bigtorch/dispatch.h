@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "bigtorch/detail/core/api.h"
+#include "bigtorch/detail/core/names.h"
 #include "bigtorch/module/tensors.h"
 #include "bigtorch/offload/report.h"
 #include "bigtorch/plan/budget.h"
@@ -21,7 +22,7 @@ struct DispatchOptions {
   /// Limits for the window and for checking the map. Empty: none.
   MaxMemory max_memory{};
   /// As in LoadOptions.
-  std::vector<std::string> expert_modules{"experts"};
+  std::vector<std::string> expert_modules = detail::default_expert_modules();
   ByteSize min_window = 0;
 };
 
@@ -29,6 +30,10 @@ struct DispatchOptions {
 /// Tied tensors go to the fastest of their places.
 BIGTORCH_API LoadReport dispatch_model(ModuleRef model, const DeviceMap& device_map,
                                        const DispatchOptions& options = {});
+
+/// The map cannot be left out. Without this overload g++ would ignore the designator in
+/// `{.max_memory = {{"cpu", "6MB"}}}`, and take the budgets for a map.
+LoadReport dispatch_model(ModuleRef model, const DispatchOptions& options) = delete;
 
 struct OffloadOptions {
   /// Default: the device of the first parameter.

@@ -10,6 +10,7 @@
 #include <cuda_runtime_api.h>
 #endif
 
+#include "bigtorch/detail/core/system.h"
 #include "bigtorch/error.h"
 
 namespace bigtorch::detail {
@@ -33,12 +34,21 @@ c10::Device with_index(c10::Device device) {
   return {device.type(), present ? at::accelerator::getDeviceIndex() : c10::DeviceIndex{0}};
 }
 
-std::int64_t free_device_bytes(c10::Device device) {
-  const auto stats = at::accelerator::getDeviceStats(device.index());
-  const auto all = static_cast<std::size_t>(c10::CachingAllocator::StatType::AGGREGATE);
-  const std::int64_t cached =
-      stats.reserved_bytes[all].current - stats.allocated_bytes[all].current;
-  return static_cast<std::int64_t>(at::accelerator::getMemoryInfo(device.index()).first) + cached;
+std::optional<DeviceMemory> device_memory(int index) {
+  try {
+    const c10::DeviceIndex device = accelerator_device(index, std::nullopt).index();
+    const auto [free, total] = at::accelerator::getMemoryInfo(device);
+    DeviceMemory memory{static_cast<std::int64_t>(free), static_cast<std::int64_t>(total),
+                        accelerator_hooks().is_integrated(index)};
+    // The driver's figure leaves out the page cache, which the kernel gives up on demand.
+    if (memory.is_host_memory) memory.free = std::min(available_ram(), memory.total);
+    const auto stats = at::accelerator::getDeviceStats(device);
+    const auto all = static_cast<std::size_t>(c10::CachingAllocator::StatType::AGGREGATE);
+    memory.free += stats.reserved_bytes[all].current - stats.allocated_bytes[all].current;
+    return memory;
+  } catch (const c10::Error&) {
+    return std::nullopt;
+  }
 }
 
 void set_current_device(c10::Device device) {
@@ -73,6 +83,11 @@ AcceleratorHooks default_hooks() {
             cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
             return succeeds(cudaStreamIsCapturing(c10::cuda::CUDAStream(stream), &status)) &&
                    status != cudaStreamCaptureStatusNone;
+          },
+          [](int index) {
+            int integrated = 0;
+            return succeeds(cudaDeviceGetAttribute(&integrated, cudaDevAttrIntegrated, index)) &&
+                   integrated != 0;
           }};
 }
 

@@ -70,9 +70,70 @@ bool has_frozen_weights(const torch::jit::Module& module) {
   return false;
 }
 
+/// One entry of a module's registry.
+struct Registered {
+  torch::nn::Module* module;
+  ModuleTree::Kind kind;
+  std::string name;
+  const at::Tensor* tensor;
+};
+
+std::optional<Registered> find_registered(torch::nn::Module& module, std::string_view name) {
+  detail::adopt_members(module);
+  const detail::Registry registry = detail::registry_of(module);
+  const std::string first(name.substr(0, name.find('.')));
+  if (first.size() < name.size()) {
+    const auto* child = registry.children.find(first);
+    return child == nullptr ? std::nullopt
+                            : find_registered(**child, name.substr(first.size() + 1));
+  }
+  const at::Tensor* parameter = registry.parameters.find(first);
+  const at::Tensor* tensor = parameter != nullptr ? parameter : registry.buffers.find(first);
+  if (tensor == nullptr || !tensor->defined() || !tensor->has_storage()) return std::nullopt;
+  return Registered{&module,
+                    parameter != nullptr ? ModuleTree::Kind::kParameter : ModuleTree::Kind::kBuffer,
+                    first, tensor};
+}
+
+/// Appends the other entries that are tied to the first of `group`.
+void find_ties(torch::nn::Module& module, std::vector<Registered>& group, int depth) {
+  ModuleTree::check_depth(depth);
+  const at::Tensor& wanted = *group[0].tensor;
+  const auto search = [&](const auto& tensors, ModuleTree::Kind kind) {
+    for (const auto& item : tensors) {
+      const at::Tensor& tensor = item.value();
+      if (&tensor != &wanted && detail::is_tied(tensor, wanted))
+        group.push_back({&module, kind, item.key(), &tensor});
+    }
+  };
+  const detail::Registry registry = detail::registry_of(module);
+  search(registry.parameters, ModuleTree::Kind::kParameter);
+  search(registry.buffers, ModuleTree::Kind::kBuffer);
+  for (const auto& item : registry.children) find_ties(*item.value(), group, depth + 1);
+}
+
 }  // namespace
 
-ModuleTree::ModuleTree(ModuleRef model) {
+ModuleTree ModuleTree::around(ModuleRef model, const std::string& tensor_name, bool with_ties) {
+  const auto found =
+      model.eager() != nullptr ? find_registered(*model.eager(), tensor_name) : std::nullopt;
+  if (!found) return ModuleTree(model);
+  std::vector<Registered> group{*found};
+  // If no other tensor uses the storage, any tie is this very tensor, and changes with it.
+  if (with_ties && !found->tensor->storage().unique()) find_ties(*model.eager(), group, 0);
+  ModuleTree tree;
+  tree.add({});
+  for (const Registered& entry : group) {
+    // The search does not keep the paths to the ties, so those go by their last component.
+    const std::string path(tree.size() == 1 ? detail::parent_name(tensor_name) : "");
+    const int parent = tree.add({.name = path, .parent = 0, .module = entry.module});
+    add_tensor(tree, parent, entry.kind, entry.name, *entry.tensor);
+  }
+  tree.link_ties();
+  return tree;
+}
+
+ModuleTree::ModuleTree(ModuleRef model) : script_(model.script()) {
   if (model.eager() != nullptr) {
     nodes_.reserve(count_nodes(*model.eager(), 0));
     add_module(*this, -1, "", *model.eager());

@@ -43,9 +43,15 @@ void set_origin(const at::Tensor& tensor, Origin origin) {
 }
 
 void note_overwrite(const at::Tensor& buffer, const at::Tensor& value) {
+  // Many checkpoints hold computed buffers too, with the very values that the constructor gives.
+  const auto is_readable = [](const at::Tensor& t) {
+    return !t.is_meta() && has_data(t.storage());
+  };
+  if (origin_of(buffer) != Origin::kArbitrary && is_readable(buffer) && is_readable(value) &&
+      buffer.dtype() == value.dtype() && buffer.cpu().equal(value.cpu()))
+    return;
   set_origin(buffer, was_computed_in_constructor(buffer) ? Origin::kComputedThenLoaded
                                                          : Origin::kArbitrary);
-  (void)value;
 }
 
 bool is_computed_buffer(const at::Tensor& buffer) {

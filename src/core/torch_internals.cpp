@@ -1,7 +1,11 @@
 #include "bigtorch/detail/core/torch_internals.h"
 
 #include <c10/core/InferenceMode.h>
+#include <c10/core/impl/COW.h>
 #include <dlfcn.h>
+#include <torch/csrc/autograd/variable.h>
+#include <torch/csrc/jit/api/function_impl.h>
+#include <torch/csrc/jit/api/module.h>
 #include <torch/library.h>
 #include <torch/nn/module.h>
 #include <unwind.h>
@@ -38,18 +42,41 @@ using RefusesField = Field<1>;
 using ParametersField = Field<2>;
 using BuffersField = Field<3>;
 using ChildrenField = Field<4>;
+using ExecutorsField = Field<5>;
+using ExecutorModeField = Field<6>;
 
 template struct Expose<KeySetField, &c10::TensorImpl::key_set_>;
 template struct Expose<RefusesField, &c10::StorageImpl::throw_on_immutable_data_ptr_>;
 template struct Expose<ParametersField, &torch::nn::Module::parameters_>;
 template struct Expose<BuffersField, &torch::nn::Module::buffers_>;
 template struct Expose<ChildrenField, &torch::nn::Module::children_>;
+template struct Expose<ExecutorsField, &torch::jit::GraphFunction::executors_>;
+template struct Expose<ExecutorModeField, &torch::jit::GraphFunction::executor_execution_mode_>;
 
 void release_backing(void* context) { delete static_cast<std::shared_ptr<Backing>*>(context); }
 
 c10::DataPtr data_ptr_for(void* data, c10::Device device, std::shared_ptr<Backing> backing) {
   if (!backing) return {data, device};
   return {data, new std::shared_ptr<Backing>(std::move(backing)), &release_backing, device};
+}
+
+/// Whether one of these functions is on this thread's call stack.
+bool is_called_from(c10::ArrayRef<void*> functions) {
+  struct Search {
+    c10::ArrayRef<void*> functions;
+    bool found = false;
+  } search{functions};
+  const auto visit = [](_Unwind_Context* frame, void* context) {
+    Search& state = *static_cast<Search*>(context);
+    state.found =
+        std::any_of(state.functions.begin(), state.functions.end(), [&](const void* function) {
+          return function != nullptr &&
+                 reinterpret_cast<_Unwind_Ptr>(function) == _Unwind_GetRegionStart(frame);
+        });
+    return state.found ? _URC_NORMAL_STOP : _URC_NO_REASON;
+  };
+  _Unwind_Backtrace(visit, &search);
+  return search.found;
 }
 
 }  // namespace
@@ -71,6 +98,25 @@ void hollow_out(const c10::Storage& storage, std::shared_ptr<Backing> backing,
   c10::StorageImpl& impl = *storage.unsafeGetStorageImpl();
   impl.set_data_ptr_noswap(data_ptr_for(nullptr, impl.device(), std::move(backing)));
   impl.release_data_and_set_meta_custom_data_ptr_error_msg_(std::move(refusal));
+}
+
+bool has_data(const c10::Storage& storage) {
+  return !(*storage.unsafeGetStorageImpl().*member(RefusesField{}));
+}
+
+// A copy-on-write storage becomes an ordinary one when its pointer is asked for. It makes no copy
+// then, since the other half of the pair is gone.
+void watch_pointer(const c10::Storage& storage) {
+  (void)c10::impl::cow::lazy_clone_storage(*storage.unsafeGetStorageImpl());
+}
+
+void stop_watching_pointer(const c10::Storage& storage) {
+  if (is_pointer_unused(storage)) (void)storage.mutable_data();
+}
+
+bool is_pointer_unused(const c10::Storage& storage) {
+  return c10::impl::cow::is_cow_data_ptr(
+      storage.unsafeGetStorageImpl()->_mutable_data_ptr_no_checks());
 }
 
 void move_data(const c10::Storage& from, const c10::Storage& to) {
@@ -122,6 +168,16 @@ void swap_in(const at::Tensor& target, const at::Tensor& value) {
   if (requires_grad) impl.set_requires_grad(true);
 }
 
+void pass_gradient_to(const at::Tensor& base, const at::Tensor& view) {
+  if (base.is_inference() || view.is_inference()) return;
+  c10::TensorImpl& impl = *view.unsafeGetTensorImpl();
+  impl.set_autograd_meta(std::make_unique<torch::autograd::DifferentiableViewMeta>(
+      &impl, torch::autograd::ViewInfo(base, nullptr, nullptr), std::nullopt,
+      /*shared_view_info=*/false));
+  // Autograd derives a view's gradient function when it finds that the version has changed.
+  impl.bump_version();
+}
+
 bool is_wrapped_number(const at::Tensor& tensor) {
   return tensor.unsafeGetTensorImpl()->is_wrapped_number();
 }
@@ -166,22 +222,34 @@ bool is_inside_module_to() {
       ::dlsym(RTLD_DEFAULT, "_ZN5torch2nn6Module2toEN3c106DeviceENS2_10ScalarTypeEb"),
       ::dlsym(RTLD_DEFAULT, "_ZN5torch3jit6Module2toEN3c1010ScalarTypeEb"),
       ::dlsym(RTLD_DEFAULT, "_ZN5torch3jit6Module2toEN3c106DeviceENS2_10ScalarTypeEb")};
-  const auto visit = [](_Unwind_Context* frame, void* found) {
-    const auto is_this = [&](const void* function) {
-      return function != nullptr &&
-             reinterpret_cast<_Unwind_Ptr>(function) == _Unwind_GetRegionStart(frame);
-    };
-    *static_cast<bool*>(found) = std::any_of(functions.begin(), functions.end(), is_this);
-    return *static_cast<bool*>(found) ? _URC_NORMAL_STOP : _URC_NO_REASON;
-  };
-  bool found = false;
-  _Unwind_Backtrace(visit, &found);
-  return found;
+  return is_called_from(functions);
+}
+
+// The same holds for this `clone`.
+bool is_inside_deepcopy() {
+  static const std::array functions{
+      ::dlsym(RTLD_DEFAULT,
+              "_ZNK3c106IValue8deepcopyERSt13unordered_mapIS0_S0_NS0_18HashIdentityIValueENS0_"
+              "19CompIdentityIValuesESaISt4pairIKS0_S0_EEESt8optionalINS_6DeviceEE")};
+  return is_called_from(functions);
 }
 
 Registry registry_of(torch::nn::Module& module) {
   return {module.*member(ParametersField{}), module.*member(BuffersField{}),
           module.*member(ChildrenField{})};
+}
+
+void turn_off_fusion(const torch::jit::Module& module) {
+  constexpr auto kSimple = torch::jit::ExecutorExecutionMode::SIMPLE;
+  for (const torch::jit::Module& part : module.modules()) {
+    for (torch::jit::Function* method : part.type()->methods()) {
+      torch::jit::GraphFunction* function = torch::jit::tryToGraphFunction(*method);
+      if (function == nullptr || function->*member(ExecutorModeField{}) == kSimple) continue;
+      function->_set_initial_executor_execution_mode(kSimple);
+      // The module may have run already, and then its executors hold fused graphs.
+      for (auto& executor : function->*member(ExecutorsField{})) executor.reset();
+    }
+  }
 }
 
 }  // namespace bigtorch::detail

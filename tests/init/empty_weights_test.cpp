@@ -8,9 +8,9 @@
 namespace bigtorch {
 namespace {
 
-/// Large and small tables, by ops with and without a meta kernel.
-struct Tables : nn::Module {
-  Tables() {
+/// Large and small computed buffers, by ops with and without a meta kernel.
+struct ComputedBuffers : nn::Module {
+  ComputedBuffers() {
     register_module("linear", nn::Linear(300, 300));
     const at::Tensor positions = torch::arange(300.0);
     at::Tensor waves = torch::zeros({300, 300});
@@ -54,8 +54,8 @@ TEST(Init, AVeryLargeModelFitsUnderAnAddressSpaceLimit) {
 }
 
 TEST(Init, WhatConstructorsComputeIsKept) {
-  const Tables eager;
-  const auto model = init_empty_weights([] { return std::make_shared<Tables>(); });
+  const ComputedBuffers eager;
+  const auto model = init_empty_weights([] { return std::make_shared<ComputedBuffers>(); });
   EXPECT_TRUE(model->parameters()[0].is_meta());
   for (const auto& item : eager.named_buffers(false))
     EXPECT_TRUE(identical(model->named_buffers()[item.key()], item.value()));

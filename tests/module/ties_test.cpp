@@ -53,6 +53,17 @@ TEST(Ties, TieParametersReachesTheMembersOfAnyClass) {
   EXPECT_ERROR(tie_parameters(model, "a", "c"), "[2]", "[3]");
 }
 
+TEST(Ties, ATieTakesTheTargetsOwnTiesAlong) {
+  const at::Tensor shared = torch::zeros({2});
+  const ModulePtr model = group({{"inner", group({}, {{"c", shared.detach()}})}},
+                                {{"a", torch::ones({2})}, {"b", shared}, {"d", torch::ones({2})}});
+  tie_parameters(model, "a", "b");
+  EXPECT_EQ(find_tied_parameters(model), (TiedGroups{{"a", "b", "inner.c"}}));
+  retie_parameters(model, {{"d", "inner.c"}});
+  EXPECT_EQ(find_tied_parameters(model), (TiedGroups{{"a", "b", "d", "inner.c"}}));
+  EXPECT_ERROR(tie_parameters(model, "a", "inner.e"), "'inner.c'");
+}
+
 TEST(Ties, CheckTiedParametersOnSameDevice) {
   const TiedGroups groups{{"a.weight", "b.weight"}};
   EXPECT_NO_THROW(check_tied_parameters_on_same_device(groups, {{"", 0}}));

@@ -1,4 +1,4 @@
-#include "support/models.h"
+#include "support/devices.h"
 
 namespace bigtorch {
 
@@ -39,6 +39,19 @@ TEST(Budget, GetMaxMemoryOrdersDevices) {
     order += device.str() + " ";
   EXPECT_EQ(order, "2 10 cpu disk ");
   EXPECT_GT(get_max_memory().at("cpu"), 0);
+}
+
+TEST(DeviceBudget, AnIntegratedGpuAndTheCpuDoNotBothGetTheRam) {
+  REQUIRE_ACCELERATORS(1);
+  const auto before =
+      std::exchange(detail::accelerator_hooks().is_integrated, [](int) { return true; });
+  const MaxMemory budgets = get_max_memory();
+  SavedMlp saved;
+  nn::Sequential model = saved.load({});
+  detail::accelerator_hooks().is_integrated = before;
+  EXPECT_GT(budgets.at(0), 0);
+  EXPECT_FALSE(budgets.contains("cpu"));
+  EXPECT_TRUE(close(model->forward(saved.input), saved.output));
 }
 
 TEST(Budget, HonoursCgroupLimits) {

@@ -97,6 +97,26 @@ TEST(Infer, WithBuffers) {
   }
 }
 
+TEST(Infer, WarnsOfBuffersThatFitNoGpu) {
+  ModelForTest model;
+  model->linear1->register_buffer("extra", torch::zeros({10, 2}));
+  model->batchnorm->register_buffer("extra", torch::zeros({10, 3}));
+  model->linear2->register_buffer("extra", torch::zeros({10, 3}));
+  const auto warning = [&](InferOptions options) {
+    std::string result;
+    options.on_warning = [&](const std::string& text) { result += text; };
+    (void)infer_auto_device_map(model, options);
+    return result;
+  };
+  // The offloaded modules have 280 bytes of buffers, and linear1 takes 144 of the GPU's 400.
+  const MaxMemory tight{{0, 400}, {"cpu", "1GB"}};
+  EXPECT_TRUE(
+      warning({.max_memory = tight}).starts_with("the buffers of offloaded modules need 280"));
+  EXPECT_EQ(warning({.max_memory = tight, .offload_buffers = true}), "");
+  EXPECT_EQ(warning({.max_memory = {{0, 424}, {"cpu", "1GB"}}}), "");
+  EXPECT_EQ(warning({.max_memory = {{"cpu", 400}}}), "");
+}
+
 TEST(Infer, WithFallbackAllocation) {
   const auto plan = [](ModuleRef model, int budget) {
     return infer_auto_device_map(model, {.max_memory = {{0, budget}}, .fallback_allocation = true});

@@ -114,6 +114,7 @@ struct Allocator final : c10::DeviceAllocator {
     return {std::align(256, bytes, start, room), block, free_block, {kType, current_device}};
   }
   std::pair<std::size_t, std::size_t> getMemoryInfo(c10::DeviceIndex device) override {
+    TORCH_CHECK(device != settings.busy_device, "the simulated device is busy or unavailable");
     return {settings.capacity - totals.device[device].now, settings.capacity.load()};
   }
   c10::CachingDeviceAllocator::DeviceStats getDeviceStats(c10::DeviceIndex /*device*/) override {

@@ -19,6 +19,8 @@ struct Settings {
   std::atomic<bool> can_pin = true;
   /// Whether streams say that they are being captured in a graph.
   std::atomic<bool> capturing = false;
+  /// A device that cannot be opened, as if another process had it in exclusive mode.
+  std::atomic<int> busy_device = -1;
 };
 
 /// Bytes held now, and the most since the peak was last set.

@@ -39,19 +39,7 @@ inline void restore_inference_model(const at::Tensor& buffer, const FlatMetadata
 /// The same for a module, which may be empty. Tensors take the buffer's device and stored dtypes.
 inline void restore_inference_model(const at::Tensor& buffer, const FlatMetadata& metadata,
                                     ModuleRef model) {
-  const ModuleTree tree(model);
-  std::vector<std::string> names;
-  for (const int i : tree.owners()) names.push_back(tree[i].name);
-  detail::require_same_names(names, metadata);
-  const StateDict views = detail::flat_views(buffer, metadata);
-  for (const int i : tree.owners()) {
-    const at::IntArrayRef sizes = views.at(tree[i].name).sizes();
-    if (sizes == tree[i].tensor.sizes()) continue;
-    detail::fail<CheckpointError>("'", tree[i].name, "' has shape ", sizes,
-                                  " in the flat model and ", tree[i].tensor.sizes(),
-                                  " in the module");
-  }
-  for (const int i : tree.owners()) detail::swap_group(tree, i, views.at(tree[i].name));
+  detail::restore_module(buffer, metadata, model, /*has_new_values=*/true);
 }
 
 /// Moves every parameter into one buffer, each aligned to 256 bytes.
@@ -74,7 +62,7 @@ inline void restore_inference_model(const at::Tensor& buffer, const FlatMetadata
 [[nodiscard]] inline FlatModel flatten_inference_model(ModuleRef model,
                                                        const std::string& policy_name = "") {
   FlatModel flat = detail::flatten(named_module_tensors(model, {.recurse = true}), policy_name);
-  restore_inference_model(flat.buffer, flat.metadata, model);
+  detail::restore_module(flat.buffer, flat.metadata, model, /*has_new_values=*/false);
   return flat;
 }
 

@@ -16,7 +16,8 @@ class InitSession;
 struct InitOptions {
   /// Whether buffers go to the device too. Otherwise they are built as their constructors say.
   bool include_buffers = false;
-  /// Tensors up to this size are computed at once, so a constructor may use their data pointers.
+  /// Tensors up to this size are computed at once, unless they come from larger ones, so a
+  /// constructor may use their data pointers.
   ByteSize eager_bytes = 64 * 1024;
 };
 
@@ -26,7 +27,8 @@ struct InitOptions {
 class InitGuard {
  public:
   BIGTORCH_API InitGuard(Placement device, const InitOptions& options);
-  /// Computes the constructors' tables, which can throw, unless an exception is already in flight.
+  /// Computes the deferred buffers and members, which can throw, unless an exception is already in
+  /// flight.
   BIGTORCH_API ~InitGuard() noexcept(false);
   InitGuard(const InitGuard&) = delete;
   InitGuard& operator=(const InitGuard&) = delete;

@@ -39,8 +39,9 @@ void materialize_meta_tensors(Model& model, Placement device) {
   }
   const c10::NoGradGuard no_grad;
   for (const int i : tensors) {
-    detail::swap_group(tree, i,
-                       at::zeros(tree[i].sizes, at::TensorOptions(tree[i].dtype).device(target)));
+    const at::Tensor zeros =
+        at::zeros(tree[i].sizes, at::TensorOptions(tree[i].dtype).device(target));
+    detail::replace_groups(tree, {{i, zeros}});
   }
   for (const auto& [module, reset] : resets) reset();
 }

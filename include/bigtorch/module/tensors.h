@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "bigtorch/detail/core/cast.h"
+#include "bigtorch/detail/core/followers.h"
 #include "bigtorch/detail/core/replace.h"
 #include "bigtorch/detail/weight/hollow.h"
 #include "bigtorch/module/tree.h"
@@ -38,12 +39,13 @@ struct NamedTensorsOptions {
   return result;
 }
 
-/// Every parameter and buffer, under each of its names. Offloaded weights stay offloaded.
+/// Every parameter and buffer, under each of its names. The tensors share the model's memory, and
+/// keep their values when a later load replaces the model's. Offloaded weights stay offloaded.
 [[nodiscard]] inline StateDict state_dict(ModuleRef model) {
   const ModuleTree tree(model);
   StateDict result;
   for (const auto& node : tree.nodes()) {
-    if (!node.is_module()) result.set(node.name, node.tensor.detach());
+    if (!node.is_module()) result.set(node.name, detail::snapshot_of(node.tensor));
   }
   return result;
 }
@@ -60,13 +62,14 @@ struct SetTensorOptions {
   std::optional<at::ScalarType> dtype{};
 };
 
-/// Moves one parameter or buffer, in place: members and ties follow.
+/// Moves one parameter or buffer, in place, so that members, ties and views follow.
 inline void set_module_tensor_to_device(ModuleRef module, const std::string& tensor_name,
                                         Placement device, const SetTensorOptions& options = {}) {
-  const ModuleTree tree(module);
+  const ModuleTree tree = ModuleTree::around(module, tensor_name);
   const int index = tree.find_tensor(tensor_name);
   const at::Tensor& old = tree[index].tensor;
-  const at::Tensor value = (options.value.defined() ? options.value : old).detach();
+  const bool has_value = options.value.defined();
+  const at::Tensor& value = has_value ? options.value : old;
   if (value.sizes() != old.sizes()) {
     detail::fail("'", tensor_name, "' has shape ", old.sizes(), ", but the value has shape ",
                  value.sizes());
@@ -74,14 +77,17 @@ inline void set_module_tensor_to_device(ModuleRef module, const std::string& ten
   const at::ScalarType dtype =
       options.dtype && value.is_floating_point() ? *options.dtype : old.scalar_type();
   if (device.is_meta()) {
-    return detail::swap_group(tree, index, detail::empty_tensor(old.sizes(), dtype, tensor_name));
+    return detail::replace_groups(
+        tree,
+        {{index, detail::empty_tensor(old.sizes(), dtype, tensor_name), /*has_new_values=*/false}});
   }
   if (value.is_meta()) {
     detail::fail("'", tensor_name, "' is on the meta device: give a value to put it on ", device);
   }
-  detail::check_cast(value, dtype, tensor_name);
-  const bool copy = options.value.defined() || is_offloaded(value);
-  detail::swap_group(tree, index, value.to(device.device(), dtype, /*non_blocking=*/false, copy));
+  detail::check_cast(value.detach(), dtype, tensor_name);
+  const bool copy = has_value || is_offloaded(value);
+  const at::Tensor moved = value.detach().to(device.device(), dtype, /*non_blocking=*/false, copy);
+  detail::replace_groups(tree, {{index, moved, has_value}});
 }
 
 /// Python's `model.half()`: casts the floating-point tensors only, and keeps ties.
@@ -93,8 +99,10 @@ inline void cast_floating(ModuleRef model, at::ScalarType dtype) {
   for (const int i : floating) {
     if (!is_offloaded(tree[i].tensor)) detail::check_cast(tree[i].tensor, dtype, tree[i].name);
   }
+  // One at a time, so that the model is never in memory twice.
   for (const int i : floating)
-    detail::swap_group(tree, i, detail::cast_weight(tree[i].tensor, dtype));
+    detail::replace_groups(
+        tree, {{i, detail::cast_weight(tree[i].tensor, dtype), /*has_new_values=*/false}});
 }
 
 }  // namespace bigtorch

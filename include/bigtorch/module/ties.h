@@ -28,20 +28,24 @@ using TiedGroups = std::vector<std::vector<std::string>>;
 /// Makes `target_name` share the data of `source_name`, in a module of any class.
 inline void tie_parameters(ModuleRef model, const std::string& source_name,
                            const std::string& target_name) {
-  const ModuleTree tree(model);
-  detail::tie(tree, tree.find_tensor(source_name), tree.find_tensor(target_name));
+  const ModuleTree source = ModuleTree::around(model, source_name, /*with_ties=*/false);
+  const ModuleTree target = ModuleTree::around(model, target_name);
+  detail::tie(source[source.find_tensor(source_name)], target, target.find_tensor(target_name));
 }
 
 /// Ties each group to its first member that has data, or else to its first.
 inline void retie_parameters(ModuleRef model, const TiedGroups& tied_params) {
-  const ModuleTree tree(model);
-  for (const auto& names : tied_params) {
-    std::vector<int> group;
-    group.reserve(names.size());
-    for (const auto& name : names) group.push_back(tree.find_tensor(name));
-    std::stable_partition(group.begin(), group.end(),
-                          [&](int i) { return !tree[i].tensor.is_meta(); });
-    for (std::size_t i = 1; i < group.size(); ++i) detail::tie(tree, group[0], group[i]);
+  const auto tensor_named = [&](const std::string& name) {
+    const ModuleTree tree = ModuleTree::around(model, name, /*with_ties=*/false);
+    return tree[tree.find_tensor(name)].tensor;
+  };
+  for (std::vector<std::string> names : tied_params) {
+    std::stable_partition(names.begin(), names.end(),
+                          [&](const std::string& name) { return !tensor_named(name).is_meta(); });
+    for (std::size_t i = 1; i < names.size(); ++i) {
+      if (!detail::is_tied(tensor_named(names[0]), tensor_named(names[i])))
+        tie_parameters(model, names[0], names[i]);
+    }
   }
 }
 

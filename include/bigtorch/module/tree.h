@@ -65,11 +65,14 @@ class ModuleTree {
     at::Tensor tensor{};
     detail::Shape sizes{};
     at::ScalarType dtype = at::kFloat;
-    /// Of a group of tied tensors: the first, and the one after this (or -1).
+    /// Tied tensors form a list: `owner` is its first node, and `next_tied` the one after this, or
+    /// -1.
     int owner = -1;
     int next_tied = -1;
     /// The size that a load gives it, if that is known.
     std::optional<std::int64_t> assumed_bytes{};
+    /// Whether any other tensor was using its storage when the tree was built.
+    bool shares_storage = false;
 
     [[nodiscard]] bool is_module() const { return kind == Kind::kModule; }
     [[nodiscard]] bool is_parameter() const { return kind == Kind::kParameter; }
@@ -83,8 +86,15 @@ class ModuleTree {
 
   ModuleTree() = default;
 
-  /// Also registers a plain `b->weight = a->weight` between stock modules as the tie it means.
+  /// An assignment to a member of one of LibTorch's own modules, such as `b->weight = a->weight`,
+  /// is entered in that module's registry first.
   BIGTORCH_API explicit ModuleTree(ModuleRef model);
+
+  /// Returns a tree that has the named tensor, and its ties if asked, and may lack all else. It
+  /// spares a function that is called for each of a model's tensors from reading the whole model.
+  [[nodiscard]] BIGTORCH_API static ModuleTree around(ModuleRef model,
+                                                      const std::string& tensor_name,
+                                                      bool with_ties = true);
 
   static void check_depth(int depth) {
     if (depth > kMaxDepth) detail::fail("the model nests more than ", kMaxDepth, " levels deep");
@@ -99,6 +109,7 @@ class ModuleTree {
     if (node.tensor.defined()) {
       node.sizes.assign(node.tensor.sizes().begin(), node.tensor.sizes().end());
       node.dtype = node.tensor.scalar_type();
+      node.shares_storage = node.tensor.has_storage() && !node.tensor.storage().unique();
     }
     if (!node.is_module()) node.owner = index;
     int depth = 0;
@@ -114,6 +125,9 @@ class ModuleTree {
 
   /// Whether the model is a frozen TorchScript module, whose code has weights that are in no node.
   [[nodiscard]] bool is_frozen_script() const { return is_frozen_script_; }
+
+  /// Null unless the model is a TorchScript module.
+  [[nodiscard]] const torch::jit::Module* script() const { return script_; }
 
   /// The first tensor of each tie group: every distinct tensor once.
   [[nodiscard]] std::vector<int> owners() const {
@@ -211,6 +225,7 @@ class ModuleTree {
 
   std::vector<Node> nodes_;
   bool is_frozen_script_ = false;
+  const torch::jit::Module* script_ = nullptr;
 };
 
 }  // namespace bigtorch

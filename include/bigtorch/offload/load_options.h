@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "bigtorch/checkpoint/rules.h"
+#include "bigtorch/detail/core/names.h"
 #include "bigtorch/plan/budget.h"
 #include "bigtorch/plan/strategy.h"
 #include "bigtorch/progress.h"
@@ -44,7 +45,7 @@ struct LoadOptions {
   /// what stays in RAM, outside `max_memory`, and changing the file can crash the process.
   bool mmap = false;
   /// Names of the modules whose children are experts, of which each token uses a few.
-  std::vector<std::string> expert_modules{"experts"};
+  std::vector<std::string> expert_modules = detail::default_expert_modules();
   /// For a model in which one op takes more streamed weights than its own module's.
   ByteSize min_window = 0;
   Progress progress{};

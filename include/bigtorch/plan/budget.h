@@ -1,12 +1,10 @@
 #pragma once
 
 #include <algorithm>
-#include <array>
-#include <cctype>
 #include <charconv>
 #include <cmath>
 #include <concepts>
-#include <map>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -79,14 +77,19 @@ using MaxMemory = OrderedMap<Placement, ByteSize>;
 }
 
 /// The budgets in the order GPUs, CPU, disk. With none given, what is free now on each device,
-/// within any cgroup limit.
+/// within any cgroup limit. A GPU that cannot be opened is left out, and so is the CPU if an
+/// integrated GPU uses its RAM.
 [[nodiscard]] inline MaxMemory get_max_memory(const MaxMemory& max_memory = {}) {
   MaxMemory result;
   if (max_memory.empty()) {
+    bool has_counted_ram = false;
     for (int i = 0; i < detail::accelerator_count(); ++i) {
-      result.set(i, detail::free_device_bytes(Placement(i).device()));
+      const std::optional<detail::DeviceMemory> memory = detail::device_memory(i);
+      if (!memory) continue;
+      result.set(i, memory->free);
+      has_counted_ram = has_counted_ram || memory->is_host_memory;
     }
-    result.set(Placement::cpu(), detail::available_ram());
+    if (!has_counted_ram) result.set(Placement::cpu(), detail::available_ram());
     return result;
   }
   std::vector<MaxMemory::value_type> items(max_memory.begin(), max_memory.end());

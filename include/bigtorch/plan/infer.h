@@ -1,7 +1,8 @@
 #pragma once
 
-// accelerate's planners, for callers who want its maps. plan/residency.h has our own.
+// accelerate's planners, for callers who want its maps. The "auto" strategy is the library's own.
 
+#include <functional>
 #include <optional>
 #include <string>
 #include <vector>
@@ -23,10 +24,13 @@ struct InferOptions {
   SpecialDtypes special_dtypes{};
   /// Merges the entries under a module where they agree.
   bool clean_result = true;
-  /// As in accelerate, the map does not depend on it.
+  /// Whether buffers will be offloaded too. If not, those of offloaded modules must fit on a GPU
+  /// beside its weights, or else `on_warning` is called. The map is the same either way.
   bool offload_buffers = false;
   /// If the next module is too large for a device that is still empty, looks for a later one.
   bool fallback_allocation = false;
+  /// Gets the warning that accelerate would print.
+  std::function<void(const std::string&)> on_warning{};
 };
 
 /// Fills GPUs in order, then the CPU, then disk. Tied tensors share a device. The first GPU and the

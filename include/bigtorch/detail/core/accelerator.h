@@ -22,8 +22,17 @@ namespace bigtorch::detail {
 /// Gives "cuda" the index of the current device.
 [[nodiscard]] BIGTORCH_API c10::Device with_index(c10::Device device);
 
-/// Free bytes, counting those that torch's allocator caches.
-[[nodiscard]] BIGTORCH_API std::int64_t free_device_bytes(c10::Device device);
+struct DeviceMemory {
+  /// This counts the bytes that torch's allocator caches.
+  std::int64_t free = 0;
+  std::int64_t total = 0;
+  /// Whether the device is integrated, so that its memory is the host's RAM.
+  bool is_host_memory = false;
+};
+
+/// Returns nothing for a device that this process cannot open, because it is too full to hold a
+/// context or another process has it in exclusive mode.
+[[nodiscard]] BIGTORCH_API std::optional<DeviceMemory> device_memory(int index);
 
 /// A new thread starts on device 0, and its first call would make a context there.
 void set_current_device(c10::Device device);
@@ -38,6 +47,8 @@ struct AcceleratorHooks {
   void (*unpin)(void* data) = [](void*) {};
   /// Whether the stream's work is being recorded in a graph instead of run.
   bool (*is_capturing)(const c10::Stream& stream) = [](const c10::Stream&) { return false; };
+  /// Whether the device has no memory but the host's.
+  bool (*is_integrated)(int index) = [](int) { return false; };
 };
 
 /// CUDA's in a CUDA build. Another accelerator assigns its own before the first load.

@@ -78,4 +78,26 @@ struct Cut {
          a.sizes() == b.sizes() && a.strides() == b.strides();
 }
 
+/// The first byte of its storage that a tensor touches, and the byte after the last.
+[[nodiscard]] inline std::pair<std::int64_t, std::int64_t> byte_range(const at::Tensor& tensor) {
+  const std::int64_t begin = tensor.storage_offset() * tensor.element_size();
+  return {begin, begin + extent(tensor.sizes(), tensor.strides()) * tensor.element_size()};
+}
+
+/// Whether a tensor shows each byte of its storage once, in any order.
+[[nodiscard]] inline bool covers_storage(const at::Tensor& tensor) {
+  return tensor.is_non_overlapping_and_dense() && tensor.nbytes() == tensor.storage().nbytes();
+}
+
+/// Unlike Tensor::is_alias_of, this does not ask for the data pointers.
+[[nodiscard]] inline bool shares_storage(const at::Tensor& a, const at::Tensor& b) {
+  return a.has_storage() && b.has_storage() &&
+         a.storage().unsafeGetStorageImpl() == b.storage().unsafeGetStorageImpl();
+}
+
+/// A tie is the same storage seen in the same way.
+[[nodiscard]] inline bool is_tied(const at::Tensor& a, const at::Tensor& b) {
+  return shares_storage(a, b) && same_view(a, b);
+}
+
 }  // namespace bigtorch::detail

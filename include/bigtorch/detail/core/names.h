@@ -48,4 +48,8 @@ namespace bigtorch::detail {
   return row.back();
 }
 
+/// This is a function because g++ 12 crashes on a list of strings as a field's default, when the
+/// struct is initialised inside a template.
+[[nodiscard]] inline std::vector<std::string> default_expert_modules() { return {"experts"}; }
+
 }  // namespace bigtorch::detail

@@ -1,6 +1,6 @@
 #pragma once
 
-// Gives a model's tensors other data, in place.
+// Gives a model's tensors other data, in place. See Note [Followers].
 
 #include <vector>
 
@@ -15,6 +15,8 @@ struct Replacement {
   at::Tensor value{};
   /// False if the tensor keeps its values, and is only moved, cast, offloaded or emptied.
   bool has_new_values = true;
+  /// Whether the tensor must end up in the memory of `value`, and not in a copy of it.
+  bool must_share = false;
 };
 
 /// Gives each tie group its value, and brings along the tensors that view it. If it refuses a

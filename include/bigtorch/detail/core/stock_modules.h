@@ -12,11 +12,12 @@
 namespace bigtorch::detail {
 
 /// An assignment such as `b->weight = a->weight` changes a stock module's member and leaves the old
-/// tensor in its registry. This registers the members again.
+/// tensor or submodule in its registry. This registers the members again.
 void adopt_members(torch::nn::Module& module);
 
-/// Points a stock module's member and its registry at `value`. Other modules are left alone.
-BIGTORCH_API void assign_member(torch::nn::Module& module, const std::string& name,
+/// Points a stock module's member and its registry at `value`. Returns whether there was such a
+/// member.
+BIGTORCH_API bool assign_member(torch::nn::Module& module, const std::string& name,
                                 const at::Tensor& value);
 
 /// Gives a module's own tensors their initial values.

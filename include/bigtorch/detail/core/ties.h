@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "bigtorch/detail/core/followers.h"
 #include "bigtorch/detail/core/replace.h"
 #include "bigtorch/detail/core/stock_modules.h"
 
@@ -26,17 +27,19 @@ namespace bigtorch::detail {
   return groups;
 }
 
-inline void tie(const ModuleTree& tree, int source, int target) {
-  if (tree[source].sizes != tree[target].sizes) {
+/// Makes the tensor at `target`, and all that are tied to it, share the data of `source`.
+inline void tie(const ModuleTree::Node& source, const ModuleTree& tree, int target) {
+  if (source.sizes != tree[target].sizes) {
     fail("cannot tie '", tree[target].name, "' of shape ", tree[target].tensor.sizes(), " to '",
-         tree[source].name, "' of shape ", tree[source].tensor.sizes());
+         source.name, "' of shape ", source.tensor.sizes());
   }
+  // The swap reaches members that we cannot see. A stock module can share the tensor itself.
+  replace_groups(tree, {{.node = target, .value = source.tensor, .must_share = true}});
   for (const int i : tree.group(target)) {
-    // The swap reaches handles that we cannot see. A stock module can share the handle itself.
-    swap_in(tree[i].tensor, tree[source].tensor);
-    if (torch::nn::Module* module = tree[tree[i].parent].module) {
-      assign_member(*module, std::string(last_component(tree[i].name)), tree[source].tensor);
-    }
+    torch::nn::Module* module = tree[tree[i].parent].module;
+    if (module != nullptr &&
+        assign_member(*module, std::string(last_component(tree[i].name)), source.tensor))
+      pass_followers(tree[i].tensor, source.tensor);
   }
 }
 

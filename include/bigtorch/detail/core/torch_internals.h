@@ -18,6 +18,9 @@ class CppFunction;
 namespace nn {
 class Module;
 }
+namespace jit {
+struct Module;
+}
 }  // namespace torch
 
 namespace bigtorch::detail {
@@ -47,6 +50,15 @@ template <class T>
 BIGTORCH_API void hollow_out(const c10::Storage& storage, std::shared_ptr<Backing> backing,
                              std::string refusal);
 
+/// False once hollow_out has been called on the storage.
+[[nodiscard]] BIGTORCH_API bool has_data(const c10::Storage& storage);
+
+/// Between these two calls, is_pointer_unused says that nothing has asked the storage for a pointer
+/// that can write. At other times it is false. The data stays where it is.
+void watch_pointer(const c10::Storage& storage);
+void stop_watching_pointer(const c10::Storage& storage);
+[[nodiscard]] bool is_pointer_unused(const c10::Storage& storage);
+
 /// Moves the data of `from` into `to`, which is ordinary afterwards.
 void move_data(const c10::Storage& from, const c10::Storage& to);
 
@@ -62,6 +74,9 @@ void move_data(const c10::Storage& from, const c10::Storage& to);
 /// Makes every handle of `target` show `value`'s data, on any device, marked if `value` is. Drops
 /// its gradient and keeps `requires_grad` where the new dtype allows it.
 BIGTORCH_API void swap_in(const at::Tensor& target, const at::Tensor& value);
+
+/// Tells autograd that `view`, which shares the storage of `base`, is a view of it.
+void pass_gradient_to(const at::Tensor& base, const at::Tensor& view);
 
 /// A scalar that the dispatcher dressed as a tensor.
 [[nodiscard]] BIGTORCH_API bool is_wrapped_number(const at::Tensor& tensor);
@@ -107,10 +122,18 @@ class BIGTORCH_API Unintercepted {
 /// A module's own registries, which its public accessors would copy.
 struct Registry {
   torch::OrderedDict<std::string, at::Tensor>& parameters;
-  const torch::OrderedDict<std::string, at::Tensor>& buffers;
-  const torch::OrderedDict<std::string, std::shared_ptr<torch::nn::Module>>& children;
+  torch::OrderedDict<std::string, at::Tensor>& buffers;
+  torch::OrderedDict<std::string, std::shared_ptr<torch::nn::Module>>& children;
 };
 
 [[nodiscard]] Registry registry_of(torch::nn::Module& module);
+
+/// Makes the methods of a module and its submodules run op by op from now on. Other instances of
+/// their classes share those methods.
+void turn_off_fusion(const torch::jit::Module& module);
+
+/// Whether the calling op is the `clone` in IValue::deepcopy, by which TorchScript copies a module.
+/// That goes on to ask for the original's data pointer, unless the copy shares its storage.
+[[nodiscard]] bool is_inside_deepcopy();
 
 }  // namespace bigtorch::detail

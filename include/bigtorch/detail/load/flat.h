@@ -86,4 +86,27 @@ inline void require_same_names(const std::vector<std::string>& names,
   }
 }
 
+/// Points a module's tensors into the buffer. It checks all of them before changing any.
+inline void restore_module(const at::Tensor& buffer, const FlatMetadata& metadata, ModuleRef model,
+                           bool has_new_values) {
+  const ModuleTree tree(model);
+  std::vector<std::string> names;
+  for (const int i : tree.owners()) names.push_back(tree[i].name);
+  require_same_names(names, metadata);
+  const StateDict views = flat_views(buffer, metadata);
+  for (const int i : tree.owners()) {
+    const at::IntArrayRef sizes = views.at(tree[i].name).sizes();
+    if (sizes == tree[i].tensor.sizes()) continue;
+    fail<CheckpointError>("'", tree[i].name, "' has shape ", sizes, " in the flat model and ",
+                          tree[i].tensor.sizes(), " in the module");
+  }
+  std::vector<Replacement> replacements;
+  for (const int i : tree.owners())
+    replacements.push_back({i, views.at(tree[i].name), has_new_values, /*must_share=*/true});
+  replace_groups(tree, replacements);
+  for (const auto& node : tree.nodes()) {
+    if (!node.is_module()) note_flat_buffer(node.tensor);
+  }
+}
+
 }  // namespace bigtorch::detail

@@ -4,6 +4,7 @@
 
 #include <ATen/ops/empty_like.h>
 
+#include "bigtorch/detail/core/followers.h"
 #include "bigtorch/detail/memory/loan.h"
 #include "bigtorch/detail/ops/op.h"
 
@@ -73,6 +74,13 @@ inline bool handle_equal(Call& call) {
 /// `copy_`.
 inline bool handle_through_other_ops(Call& call) {
   call.pass_down();
+  return true;
+}
+
+/// A copy of a TorchScript module shares the offloaded weights, which are read-only anyway.
+inline bool handle_clone(Call& call) {
+  if (!is_inside_deepcopy()) return handle_through_other_ops(call);
+  call.finish({snapshot_of(call[0].toTensor())});
   return true;
 }
 

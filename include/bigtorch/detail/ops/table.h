@@ -45,7 +45,7 @@ inline constexpr auto kHandlers = std::to_array<OpHandler>({
     {"aten::index.Tensor", handle_index},
     {"aten::copy_", handle_copy},
     {"aten::equal", handle_equal},
-    {"aten::clone", handle_through_other_ops},
+    {"aten::clone", handle_clone},
     {"aten::_to_copy", handle_through_other_ops},
     {"aten::as_strided_copy", handle_through_other_ops},
     {"aten::as_strided_scatter", handle_through_other_ops},

@@ -9,20 +9,31 @@
 
 namespace bigtorch::detail {
 
-/// Leaves a tenth for activations, and at least 1 GiB or half.
+/// Leaves room for activations: a tenth of `free` but at least 1 GiB, or half if 1 GiB is more than
+/// that.
 [[nodiscard]] inline std::int64_t less_headroom(std::int64_t free) {
   return free - std::max(free / 10, std::min(1024 * kMiB, free / 2));
 }
 
 using DeviceBytes = std::map<Placement, std::int64_t>;
 
-/// `soon_free` counts as free already.
+/// A GPU that other work has filled would fail a load that the remaining devices can carry.
+[[nodiscard]] inline bool is_nearly_full(Placement device, std::int64_t free) {
+  if (!device.is_accelerator()) return false;
+  const std::optional<DeviceMemory> memory = device_memory(device.index());
+  return !memory || (!memory->is_host_memory && free <= memory->total / 100);
+}
+
+/// The default is what is free now, less headroom. The bytes in `soon_free`, which a reload is
+/// about to release, count as free.
 [[nodiscard]] inline MaxMemory budgets_or_default(const MaxMemory& max_memory,
                                                   DeviceBytes soon_free = {}) {
   if (!max_memory.empty()) return get_max_memory(max_memory);
   MaxMemory result;
-  for (const auto& [device, free] : get_max_memory())
-    result.set(device, less_headroom(free + soon_free[device]));
+  for (const auto& [device, free] : get_max_memory()) {
+    const std::int64_t room = free + soon_free[device];
+    if (!is_nearly_full(device, room)) result.set(device, less_headroom(room));
+  }
   return result;
 }
 

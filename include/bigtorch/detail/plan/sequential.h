@@ -44,6 +44,7 @@ class SequentialPlanner {
       place(rest, Placement::disk());
     }
     check_disk_budget(budgets_, on_disk);
+    if (options_.on_warning && !options_.offload_buffers) warn_if_buffers_fit_no_gpu();
     return options_.clean_result ? clean_device_map(map_) : std::move(map_);
   }
 
@@ -53,6 +54,26 @@ class SequentialPlanner {
     std::vector<int> nodes;
     std::int64_t bytes = 0;
   };
+
+  /// Buffers that are not offloaded stay on the GPU, even where their module's weights do not.
+  void warn_if_buffers_fit_no_gpu() const {
+    const std::vector<Placement> placement = resolve(tree_, map_);
+    DeviceBytes used;
+    std::int64_t buffers = 0;
+    for (const int i : tree_.owners()) {
+      used[placement[i]] += sizes_[i];
+      if (tree_[i].is_buffer() && !placement[i].is_accelerator()) buffers += sizes_[i];
+    }
+    std::optional<std::int64_t> most_room;
+    for (const auto& [device, budget] : budgets_) {
+      if (device.is_accelerator())
+        most_room = std::max(most_room.value_or(0), budget - used[device]);
+    }
+    if (!most_room || buffers <= *most_room) return;
+    options_.on_warning(text("the buffers of offloaded modules need ", grouped(buffers),
+                             " bytes on a GPU, but none has more than ", grouped(*most_room),
+                             " left. Set offload_buffers, here and in the load"));
+  }
 
   void fill(Placement device, std::int64_t budget) {
     const bool is_main = device.is_cpu() || device == budgets_.begin()->first;

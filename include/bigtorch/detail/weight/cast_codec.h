@@ -1,5 +1,7 @@
 #pragma once
 
+#include <ATen/ops/empty.h>
+
 #include <memory>
 #include <string>
 
