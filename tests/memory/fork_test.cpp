@@ -25,6 +25,8 @@ bool succeeds_in_child(const Work& work) {
   return status == 0;
 }
 
+}  // namespace
+
 /// Reads take a while, so the fork finds them under way. OpenMP does not survive a fork, so the
 /// model runs on one thread.
 struct Fork : testing::Test {
@@ -37,8 +39,6 @@ struct Fork : testing::Test {
   at::Tensor input = saved.input.to(at::kDouble);
   faults::Inject slow{faults::Call::kRead, [](std::size_t&) { return usleep(1000), 0; }};
 };
-
-}  // namespace
 
 TEST_F(Fork, AChildExitsWhileTheParentPrefetches) {
   nn::Sequential model = saved.load(casting);
