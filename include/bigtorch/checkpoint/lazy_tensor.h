@@ -73,7 +73,7 @@ class LazyTensor {
       detail::fail("cannot take ", length, " from ", start, " along dimension ", dim, " of shape ",
                    sizes());
     }
-    LazyTensor result(dtype_, sizes_);
+    LazyTensor result(sizes_, dtype_);
     result.sizes_[axis] = length;
     for (const auto& piece : pieces_) {
       const std::int64_t first = std::max(start, piece.start_index[axis]);
@@ -115,7 +115,7 @@ class LazyTensor {
   /// With its first two dimensions as one, as `flatten(0, 1)` gives a tensor.
   [[nodiscard]] LazyTensor merge_first_dims() const {
     const std::int64_t inner = sizes_[wrap(1, sizes_.size())];
-    LazyTensor result(dtype_, detail::Shape(sizes_.begin() + 1, sizes_.end()));
+    LazyTensor result(detail::Shape(sizes_.begin() + 1, sizes_.end()), dtype_);
     result.sizes_[0] *= sizes_[0];
     for (detail::Piece piece : pieces_) {
       const bool even = piece.sizes[1] == inner && piece.strides[0] == inner * piece.strides[1];
@@ -134,7 +134,7 @@ class LazyTensor {
   [[nodiscard]] static LazyTensor cat(const std::vector<LazyTensor>& parts, std::int64_t dim) {
     if (parts.empty()) detail::fail("there is nothing to concatenate");
     const std::size_t axis = wrap(dim, parts[0].sizes_.size());
-    LazyTensor result(parts[0].dtype_, parts[0].sizes_);
+    LazyTensor result(parts[0].sizes_, parts[0].dtype_);
     result.sizes_[axis] = 0;
     for (const auto& part : parts) {
       detail::Shape others = part.sizes_;
@@ -185,7 +185,7 @@ class LazyTensor {
   }
 
  private:
-  LazyTensor(at::ScalarType dtype, detail::Shape sizes) : dtype_(dtype), sizes_(std::move(sizes)) {}
+  LazyTensor(detail::Shape sizes, at::ScalarType dtype) : dtype_(dtype), sizes_(std::move(sizes)) {}
 
   static detail::Piece piece_of(const at::Tensor& tensor) {
     return {.memory = tensor,
