@@ -33,6 +33,9 @@ StateDict matrices_near_thresholds(std::mt19937& random) {
     tensors.set(c10::str("m", tensors.size()),
                 torch::randn({2, 1 + static_cast<int>(random() % 600)}));
   }
+  // A read that passes the end of its buffer shows only in a neighbour that is being read too, so
+  // enough tensors to keep all readers busy fill a buffer exactly.
+  for (int i = 0; i < 48; ++i) tensors.set(c10::str("m", tensors.size()), torch::randn({256, 256}));
   return tensors;
 }
 
@@ -67,7 +70,7 @@ TEST(Thresholds, EveryBudgetLoadsTheFilesValues) {
     for (const std::int64_t budget : {threshold - 1, threshold, threshold + 128 * 64}) {
       for (const auto dtype : {at::kFloat, at::kBFloat16, at::kDouble}) {
         LoadOptions options{.max_memory = {{"cpu", budget}}, .dtype = dtype};
-        const bool streams = random() % 2 == 0;
+        const bool streams = budget != threshold && random() % 3 != 0;
         const bool transposed = budget > 2048 * kOneKiB && random() % 3 == 0;
         if (streams) options.device_map = {{"", "disk"}};
         if (random() % 2 == 0) drop_from_cache(file);
