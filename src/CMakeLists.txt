@@ -39,11 +39,39 @@ set_target_properties(
              VERSION ${PROJECT_VERSION}
              SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})
 
+# A toolkit may lack nvcc, or have one that rejects the host's compiler. Packed weights are then
+# decoded by the CPU. This is a macro since enable_language cannot be called in a function.
+macro(add_cuda_kernels)
+  if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
+    # Other GPUs compile the portable code when they first run it.
+    set(CMAKE_CUDA_ARCHITECTURES 75-virtual 80-real 90-real)
+  endif()
+  if(NOT DEFINED ENV{CUDACXX} AND CUDAToolkit_NVCC_EXECUTABLE)
+    set(ENV{CUDACXX} "${CUDAToolkit_NVCC_EXECUTABLE}")
+  endif()
+  include(CheckLanguage)
+  check_language(CUDA)
+  if(CMAKE_CUDA_COMPILER)
+    enable_language(CUDA)
+    target_sources(bigtorch PRIVATE kernels/cuda.cu)
+    set_target_properties(
+      bigtorch
+      PROPERTIES CUDA_STANDARD 17
+                 CUDA_ARCHITECTURES "${CMAKE_CUDA_ARCHITECTURES}"
+                 CUDA_RUNTIME_LIBRARY Shared
+                 CUDA_VISIBILITY_PRESET hidden)
+    target_compile_definitions(bigtorch PRIVATE BIGTORCH_WITH_CUDA_KERNELS)
+  else()
+    message(STATUS "bigtorch: no working nvcc, so quantised weights are slow on a GPU")
+  endif()
+endmacro()
+
 if(BIGTORCH_TORCH_HAS_CUDA)
   find_package(CUDAToolkit QUIET)
   if(CUDAToolkit_FOUND)
     target_compile_definitions(bigtorch PRIVATE BIGTORCH_WITH_CUDA)
     target_link_libraries(bigtorch PRIVATE CUDA::cudart "${BIGTORCH_TORCH_LIBRARY_DIR}/libc10_cuda.so")
+    add_cuda_kernels()
   else()
     message(STATUS "bigtorch: no CUDA toolkit, so host memory is not pinned and GPU offload is slower")
   endif()

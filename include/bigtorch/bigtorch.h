@@ -4,6 +4,7 @@
 
 #include "bigtorch/checkpoint/byte_source.h"
 #include "bigtorch/checkpoint/checkpoint.h"
+#include "bigtorch/checkpoint/packing.h"
 #include "bigtorch/checkpoint/rules.h"
 #include "bigtorch/checkpoint/save.h"
 #include "bigtorch/dispatch.h"

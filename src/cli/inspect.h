@@ -1,6 +1,7 @@
 #pragma once
 
 #include <bigtorch/checkpoint/checkpoint.h>
+#include <bigtorch/checkpoint/packing.h>
 #include <bigtorch/preview.h>
 
 #include <iomanip>
@@ -16,10 +17,18 @@ inline void print_json(const nlohmann::json& json) {
             << '\n';
 }
 
+/// The dtype and size of a tensor or, if it is quantised, its packed format and size.
+inline bigtorch::Packing stored_as(const bigtorch::LazyTensor& tensor) {
+  return bigtorch::packing_of(tensor).value_or(
+      bigtorch::Packing{bigtorch::dtype_name(tensor.scalar_type()), tensor.nbytes()});
+}
+
 inline std::map<std::string, std::int64_t> bytes_by_dtype(const bigtorch::Checkpoint& checkpoint) {
   std::map<std::string, std::int64_t> bytes;
-  for (const auto& [name, tensor] : checkpoint.tensors())
-    bytes[bigtorch::dtype_name(tensor.scalar_type())] += tensor.nbytes();
+  for (const auto& [name, tensor] : checkpoint.tensors()) {
+    const auto [format, size] = stored_as(tensor);
+    bytes[format] += size;
+  }
   return bytes;
 }
 
@@ -35,7 +44,9 @@ inline void print_left_out(const bigtorch::Checkpoint& checkpoint) {
 class SizeTree {
  public:
   explicit SizeTree(const bigtorch::Checkpoint& checkpoint)
-      : tree_(bigtorch::tree_of_names(checkpoint.tensors())), sizes_(tree_.size()) {
+      : tensors_(checkpoint.tensors()),
+        tree_(bigtorch::tree_of_names(checkpoint.tensors())),
+        sizes_(tree_.size()) {
     // A node comes after its parent.
     for (int i = tree_.size() - 1; i > 0; --i) {
       if (!tree_[i].is_module()) sizes_[i] = tree_[i].bytes();
@@ -52,8 +63,7 @@ class SizeTree {
       const auto& node = tree_[members[i]];
       std::cout << std::setw(10) << terminal::human_bytes(sizes_[members[i]])
                 << std::string(indent + 2, ' ') << own_name(members[i]);
-      if (!node.is_module())
-        std::cout << "  " << bigtorch::dtype_name(node.dtype) << at::IntArrayRef(node.sizes);
+      if (!node.is_module()) std::cout << "  " << format_of(node) << at::IntArrayRef(node.sizes);
       std::cout << '\n';
       print(members[i], indent + 2);
       const std::size_t first = i++;
@@ -70,6 +80,12 @@ class SizeTree {
     return bigtorch::printable(name.substr(name.rfind('.') + 1));
   }
 
+  [[nodiscard]] std::string format_of(const bigtorch::ModuleTree::Node& node) const {
+    // The tree drops a dot at the start of a name.
+    const bigtorch::LazyTensor* tensor = tensors_.find(node.name);
+    return tensor != nullptr ? stored_as(*tensor).format : bigtorch::dtype_name(node.dtype);
+  }
+
   [[nodiscard]] bool alike(int a, int b) const {
     const auto numbered = [&](int node) {
       return own_name(node).find_first_not_of("0123456789") == std::string::npos;
@@ -78,6 +94,7 @@ class SizeTree {
            tree_[a].end - a == tree_[b].end - b;
   }
 
+  const bigtorch::LazyTensors& tensors_;
   bigtorch::ModuleTree tree_;
   std::vector<std::int64_t> sizes_;
 };
@@ -88,12 +105,14 @@ inline void inspect_as_json(const bigtorch::Checkpoint& checkpoint) {
                         {"metadata", checkpoint.metadata()}, {"tensors", nlohmann::json::object()}};
   std::int64_t total = 0;
   for (const auto& [name, tensor] : checkpoint.tensors()) {
-    result["tensors"][name] = {{"dtype", bigtorch::dtype_name(tensor.scalar_type())},
-                               {"shape", tensor.sizes().vec()},
-                               {"bytes", tensor.nbytes()}};
-    total += tensor.nbytes();
+    const auto [format, bytes] = stored_as(tensor);
+    result["tensors"][name] = {
+        {"dtype", format}, {"shape", tensor.sizes().vec()}, {"bytes", bytes}};
+    total += bytes;
   }
   result["total_bytes"] = total;
+  for (const auto& item : checkpoint.gguf().values())
+    std::visit([&](const auto& value) { result["metadata"][item.first] = value; }, item.second);
   for (const auto& shard : checkpoint.shards())
     result["shards"].push_back(
         {{"path", shard.path}, {"format", shard.format}, {"bytes", shard.bytes}});

@@ -16,10 +16,13 @@ struct Arguments {
   std::string max_memory;
   std::string out;
   std::string dtype;
+  std::string quantize;
   std::string max_shard_size = "5GB";
 
   [[nodiscard]] bigtorch::Checkpoint open() const {
-    return bigtorch::Checkpoint(path, {.key = key, .allow_partial = allow_partial});
+    // A GGUF file that is rewritten as one must keep its names.
+    return bigtorch::Checkpoint(
+        path, {.key = key, .keep_gguf_names = !quantize.empty(), .allow_partial = allow_partial});
   }
 };
 
@@ -28,9 +31,18 @@ void convert(const Arguments& arguments) {
                                 .progress = terminal::progress_bar("writing")};
   if (!arguments.dtype.empty()) options.dtype = bigtorch::parse_dtype(arguments.dtype);
   const bigtorch::Checkpoint checkpoint = arguments.open();
-  bigtorch::save_tensors(checkpoint.tensors(), arguments.out, options);
+  std::filesystem::path out = arguments.out;
+  if (arguments.quantize.empty()) {
+    if (out.extension() == ".gguf")
+      throw bigtorch::Error("a GGUF file is written only with --quantize");
+    bigtorch::save_tensors(checkpoint.tensors(), out, options);
+  } else {
+    if (out.extension() != ".gguf") out /= "model.gguf";
+    bigtorch::save_gguf(checkpoint.tensors(), out,
+                        {arguments.quantize, checkpoint.gguf(), options.progress});
+  }
   std::cout << "wrote " << checkpoint.tensors().size() << " tensors to "
-            << bigtorch::printable(arguments.out) << '\n';
+            << bigtorch::printable(out.string()) << '\n';
   print_left_out(checkpoint);
 }
 
@@ -67,10 +79,12 @@ void define(CLI::App& app, Arguments& arguments) {
         bigtorch::preview_plan(bigtorch::tree_of_names(arguments.open().tensors()), budgets));
   });
 
-  sub = command("convert", "Rewrite as safetensors");
-  sub->add_option("out_folder", arguments.out)->required();
-  sub->add_option("--dtype", arguments.dtype, "For floating-point tensors");
-  sub->add_option("--max-shard-size", arguments.max_shard_size)->capture_default_str();
+  sub = command("convert", "Rewrite as safetensors, or quantise into a GGUF file");
+  sub->add_option("out", arguments.out, "A folder, or with --quantize a .gguf file")->required();
+  sub->add_option("--quantize", arguments.quantize, "q8_0 or q4_k")
+      ->excludes(sub->add_option("--dtype", arguments.dtype, "For floating-point tensors"))
+      ->excludes(
+          sub->add_option("--max-shard-size", arguments.max_shard_size)->capture_default_str());
   sub->callback([&] { convert(arguments); });
 }
 

@@ -69,6 +69,9 @@ FileContents read_gguf(const FilePtr& file, const CheckpointOptions& options,
   if (count != nullptr && *count > 1) {
     if (dynamic_cast<const File*>(file.get()) == nullptr)
       fail<CheckpointError>(file->name(),
+                            " is a part of a split GGUF model, which must be opened by its path");
+    if (dynamic_cast<const File*>(file.get()) == nullptr)
+      fail<CheckpointError>(file->name(),
                             " is a part of a split GGUF model, which opens only by its path");
     model = join_gguf_parts(gguf_stem(file->name(), model.metadata, *count), *count, shards);
   } else {

@@ -72,8 +72,8 @@ LazyTensor values_of_gguf_tensor(const GgufTensor& tensor, std::int64_t interlea
   if (tensor.stored.pieces().empty())
     return {tensor.type ? at::kFloat : tensor.stored.scalar_type(), {.sizes = tensor.sizes}};
   if (tensor.type) {
-    return packed_tensor(tensor.stored.pieces()[0].file->name(),
-                         block_matrix(*tensor.type, tensor.stored, interleaved), tensor.sizes);
+    return decoded({*tensor.type, tensor.stored}, tensor.sizes,
+                   tensor.stored.pieces()[0].file->name(), interleaved);
   }
   return interleaved > 0 ? without_interleaving(tensor.stored, interleaved) : tensor.stored;
 }

@@ -6,18 +6,12 @@
 #include <cmath>
 #include <numeric>
 
+#include "kernels/magnitude.h"
+
 namespace bigtorch::detail::kernels {
 namespace {
 
 constexpr float kLargestCode = 32767;
-
-/// Compares bits as integers, which compilers vectorise, and which puts a NaN above everything.
-float largest_magnitude(const float* values, int count) {
-  std::int32_t largest = 0;
-  for (int j = 0; j < count; ++j)
-    largest = std::max(largest, std::bit_cast<std::int32_t>(values[j]) & 0x7FFFFFFF);
-  return std::bit_cast<float>(largest);
-}
 
 /// Rounds one span to integers, and returns their scale.
 float round_span(const float* values, int count, std::int16_t* codes) {

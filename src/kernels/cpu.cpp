@@ -163,9 +163,8 @@ bool multiply_matrix(const Matrix& matrix, const float* input, std::int64_t inpu
 void decode_without_vectors(const BlockRows& rows, std::int64_t begin, std::int64_t end,
                             float* out) {
   with_layout(rows.type, [&]<class Layout>(Layout /*layout*/) {
-    const std::int64_t row_bytes = rows.length / Layout::kValues * Layout::kBytes;
     for (std::int64_t row = begin; row < end; ++row) {
-      const std::uint8_t* data = rows.data + rows.order.stored(row) * row_bytes;
+      const std::uint8_t* data = rows.row<Layout>(row);
       for (std::int64_t first = 0; first < rows.length; first += 8)
         decode_eight<Layout>(data, first, out + row * rows.length + first);
     }

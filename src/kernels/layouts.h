@@ -49,10 +49,18 @@ struct CodeTable {
   std::uint64_t high = 0;
 };
 
-/// Reads a little-endian integer at any address.
-template <class T>
+/// Reads a little-endian integer at any address. A GPU has no unaligned loads, and would copy byte
+/// by byte. But every type except MXFP4 keeps its fields at even addresses, and so can load pairs.
+template <class T, bool kIsEven = true>
 BIGTORCH_ANYWHERE T load(const std::uint8_t* bytes) {
-  T value;
+  T value = 0;
+#ifdef __CUDA_ARCH__
+  if constexpr (kIsEven) {
+    for (unsigned i = 0; i < sizeof value / 2; ++i)
+      value |= static_cast<T>(reinterpret_cast<const std::uint16_t*>(bytes)[i]) << 16 * i;
+    return value;
+  }
+#endif
   std::memcpy(&value, bytes, sizeof value);
   return value;
 }
@@ -244,6 +252,10 @@ struct IQ4_XS : Layout256 {
   X(IQ4_XS, 23)                 \
   X(MXFP4, 39)
 
+#define BIGTORCH_NUMBER(Layout, number) inline constexpr std::uint32_t k##Layout = number;
+BIGTORCH_BLOCK_TYPES(BIGTORCH_NUMBER)
+#undef BIGTORCH_NUMBER
+
 /// Calls `visit` with the layout of this type. Returns false if there is none.
 template <class Visit>
 bool with_layout(std::uint32_t type, const Visit& visit) {
@@ -260,7 +272,9 @@ bool with_layout(std::uint32_t type, const Visit& visit) {
 }
 
 BIGTORCH_ANYWHERE float float_from_bits(std::uint32_t bits) {
-  return load<float>(reinterpret_cast<const std::uint8_t*>(&bits));
+  float value = 0;
+  std::memcpy(&value, &bits, sizeof value);
+  return value;
 }
 
 BIGTORCH_ANYWHERE float half_at(const std::uint8_t* bytes) {
@@ -284,6 +298,7 @@ BIGTORCH_ANYWHERE float half_power_at(const std::uint8_t* byte) {
 }
 
 /// Fields `first` to `first + 7` of a group, a byte each.
+template <class Layout>
 BIGTORCH_ANYWHERE std::uint64_t eight_fields(const std::uint8_t* block, Field field, int first) {
   const std::uint8_t* bytes = block + field.at;
   if (field.order == Order::kBitEach) {
@@ -291,7 +306,8 @@ BIGTORCH_ANYWHERE std::uint64_t eight_fields(const std::uint8_t* block, Field fi
     return (own_bits + each_byte(127)) >> 7 & each_byte(1);
   }
   const bool halves = field.order == Order::kHalves;
-  const auto fields = load<std::uint64_t>(bytes + (halves ? first % 16 : first));
+  const auto fields =
+      load<std::uint64_t, Layout::kBytes % 2 == 0>(bytes + (halves ? first % 16 : first));
   return fields >> (halves ? first / 16 * 4 : field.shift) & each_byte((1 << field.bits) - 1);
 }
 
@@ -301,7 +317,7 @@ BIGTORCH_ANYWHERE float signed_byte(std::uint64_t bytes, int index) {
 
 /// Writes values `first` to `first + 7` of a row, where `first` is a multiple of eight.
 template <class Layout>
-BIGTORCH_ANYWHERE void decode_eight(const std::uint8_t* row, std::int64_t first, float* values) {
+BIGTORCH_ANYWHERE void decode_eight(const std::uint8_t* row, std::uint64_t first, float* values) {
   const std::uint8_t* block = row + first / Layout::kValues * Layout::kBytes;
   const auto within = static_cast<int>(first % Layout::kValues);
   float scale = Layout::kScaleIsExponent ? half_power_at(block) : half_at(block + Layout::kScaleAt);
@@ -315,9 +331,10 @@ BIGTORCH_ANYWHERE void decode_eight(const std::uint8_t* row, std::int64_t first,
       offset *= signed_byte(Layout::offsets(block, span / 8), span % 8);
   }
   const Field low = Layout::low(within / kGroup);
-  std::uint64_t codes = eight_fields(block, low, within % kGroup);
+  std::uint64_t codes = eight_fields<Layout>(block, low, within % kGroup);
   if constexpr (Layout::high(0).bits > 0)
-    codes |= eight_fields(block, Layout::high(within / kGroup), within % kGroup) << low.bits;
+    codes |= eight_fields<Layout>(block, Layout::high(within / kGroup), within % kGroup)
+             << low.bits;
   if constexpr (Layout::kZero > 0) codes = each_minus(codes, Layout::kZero);
   constexpr CodeTable kTable = Layout::table();
   for (int j = 0; j < 8; ++j) {

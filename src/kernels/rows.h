@@ -34,6 +34,11 @@ struct BlockRows {
   /// The values in a row, which is a whole number of blocks.
   std::int64_t length = 0;
   RowOrder order{};
+
+  template <class Layout>
+  [[nodiscard]] BIGTORCH_ANYWHERE const std::uint8_t* row(std::int64_t index) const {
+    return data + order.stored(index) * (length / Layout::kValues * Layout::kBytes);
+  }
 };
 
 /// Rows of integer codes whose scales are kept elsewhere. A value is `scale * code - offset`.

@@ -104,6 +104,12 @@ Match match_checkpoint(const ModuleTree& tree, const CheckpointLocation& locatio
   for (const std::string& key : keys_to_try(opened.contents))
     attempts.push_back(try_entry(tree, opened, key, options));
   const std::vector<EntryAttempt*> fitting = fitting_entries(attempts);
+  if (fitting.empty() && !opened.contents.gguf.empty()) {
+    // The model, or its rules, may use the names that the file stores.
+    const OpenedCheckpoint stored = open_checkpoint(location, {.keep_gguf_names = true});
+    const EntryAttempt attempt = try_entry(tree, stored, "", options);
+    if (attempt.matcher && attempt.matcher->fits()) return attempt.matcher->finish(options.strict);
+  }
   if (fitting.size() > 1) {
     std::set<std::string> keys;
     for (const EntryAttempt* attempt : fitting)

@@ -5,7 +5,7 @@
 #include <optional>
 #include <string_view>
 
-#include "bigtorch/detail/weight/packed_source.h"
+#include "bigtorch/checkpoint/lazy_tensor.h"
 
 namespace bigtorch::detail {
 
@@ -21,9 +21,16 @@ struct BlockType {
 /// Nothing if we cannot decode this type.
 [[nodiscard]] std::optional<BlockType> find_block_type(std::uint32_t number);
 
-/// The matrix whose blocks are `bytes`, of shape [rows, bytes in a row]. kernels::RowOrder says
-/// what `interleaved` means.
-[[nodiscard]] PackedMatrix block_matrix(const BlockType& type, LazyTensor bytes,
-                                        std::int64_t interleaved = 0);
+/// A tensor as blocks.
+struct Blocks {
+  BlockType type;
+  /// Of the shape [rows, bytes in a row].
+  LazyTensor bytes;
+};
+
+/// The fp32 tensor of this shape that the blocks stand for. Errors call it `name`.
+/// kernels::RowOrder says what `interleaved` means.
+[[nodiscard]] LazyTensor decoded(const Blocks& blocks, at::IntArrayRef sizes,
+                                 const std::string& name, std::int64_t interleaved = 0);
 
 }  // namespace bigtorch::detail

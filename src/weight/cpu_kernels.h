@@ -3,7 +3,6 @@
 // Runs the CPU kernels on tensors, and on LibTorch's threads.
 
 #include <ATen/ops/empty.h>
-#include <c10/util/ParallelGuard.h>
 #include <torch/csrc/stable/c/shim.h>
 
 #include "bigtorch/error.h"
@@ -15,7 +14,7 @@ namespace bigtorch::detail {
 /// with the very OpenMP runtime that LibTorch has. This entry is compiled into LibTorch.
 inline void on_torch_threads(std::int64_t count, std::int64_t grain,
                              const kernels::RangeWork& work) {
-  if (count <= grain || c10::ParallelGuard::is_enabled()) return work(0, count);
+  if (count <= grain) return work(0, count);
   const auto run = [](std::int64_t begin, std::int64_t end, void* context) {
     (*static_cast<const kernels::RangeWork*>(context))(begin, end);
   };

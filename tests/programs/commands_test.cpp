@@ -16,6 +16,36 @@ TEST(Commands, Inspect) {
   EXPECT_TRUE(Command({"bigtorch", "inspect", folder / "absent"}).refused("does not exist"));
 }
 
+TEST(Commands, InspectAndPlanCountPackedBytes) {
+  // Eight matrices of 32 columns in Q8_0 and one in F16, and three norms in F32.
+  constexpr int kBytes = (2 * 4 + 16 + 5 * 32) * 34 + 16 * 64 + 3 * 128;
+  const fs::path path = fixture("gguf/llama.gguf");
+  const auto json = Command({"bigtorch", "inspect", path, "--json"}).json();
+  EXPECT_EQ(json["total_bytes"], kBytes);
+  EXPECT_EQ(json["tensors"]["lm_head.weight"]["dtype"], "Q8_0");
+  EXPECT_EQ(json["metadata"]["llama.block_count"], 1);
+  EXPECT_TRUE(Command({"bigtorch", "inspect", path}).shows("weight  Q8_0[4, 32]"));
+  EXPECT_EQ(Command({"bigtorch", "plan", path, "--max-memory", "cpu=1MB", "--json"})
+                .json()["bytes"]["cpu"],
+            kBytes);
+}
+
+TEST(Commands, ConvertQuantisesIntoAGgufFile) {
+  const TempFolder folder;
+  const fs::path source = fixture("gguf/llama.gguf");
+  EXPECT_TRUE(Command({"bigtorch", "convert", source, folder.path, "--quantize", "q8_0"})
+                  .shows("model.gguf"));
+  const StateDict converted = load_state_dict(folder);
+  for (const auto& [name, values] : load_state_dict(source, {.dtype = at::kFloat}))
+    EXPECT_TRUE(close(converted[name], values, 0.02)) << name;
+  EXPECT_EQ(
+      Checkpoint(folder.path, {.keep_gguf_names = true}).at("blk.0.attn_k.weight").scalar_type(),
+      at::kFloat);
+  EXPECT_TRUE(Command({"bigtorch", "convert", source, folder / "a.gguf"}).refused("--quantize"));
+  EXPECT_TRUE(Command({"bigtorch", "convert", source, folder / "a.gguf", "--quantize", "q3"})
+                  .refused("q8_0 and q4_k"));
+}
+
 TEST(Commands, Plan) {
   const auto json = Command({"bigtorch", "plan", fixture("tiny_llama"), "--max-memory",
                              "0=12kB,cpu=5kB", "--json"})

@@ -64,6 +64,14 @@ def every_type():
     save_file(expected, OUT / "types.safetensors")
 
 
+def quantised():
+    original = (random.normal(size=(4, 96)) * [[1], [1e-6], [300], [0]]).astype(numpy.float32)
+    original[3, :4] = [127, 0.5, -2.5, 0.49999997]
+    values = gguf.dequantize(gguf.quantize(original, Type.Q8_0), Type.Q8_0)
+    tensors = {"original": torch.from_numpy(original), "q8_0": torch.from_numpy(values)}
+    save_file(tensors, OUT / "quantised.safetensors")
+
+
 def language_model(name, model, **writer_options):
     """Random values under llama.cpp's names. The k projection is not quantised."""
     config = model.config
@@ -103,4 +111,5 @@ if __name__ == "__main__":
     shutil.rmtree(OUT, ignore_errors=True)
     OUT.mkdir()
     every_type()
+    quantised()
     language_models()

@@ -5,9 +5,8 @@
 
 namespace bigtorch {
 
-#define BIGTORCH_TYPE_NUMBER(Layout, number) inline constexpr std::uint32_t k##Layout = number;
-BIGTORCH_BLOCK_TYPES(BIGTORCH_TYPE_NUMBER)
-#undef BIGTORCH_TYPE_NUMBER
+using detail::kernels::kQ4_0, detail::kernels::kQ4_K, detail::kernels::kQ5_1,
+    detail::kernels::kQ6_K, detail::kernels::kQ8_0;
 
 #define BIGTORCH_TYPE_NUMBER(Layout, number) number,
 inline const std::vector<std::uint32_t> kBlockTypes{BIGTORCH_BLOCK_TYPES(BIGTORCH_TYPE_NUMBER)};

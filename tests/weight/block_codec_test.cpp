@@ -1,6 +1,6 @@
 #include <hwy/targets.h>
 
-#include "bigtorch/detail/weight/packed_source.h"
+#include "bigtorch/detail/weight/packed.h"
 #include "support/gguf.h"
 
 namespace bigtorch {
@@ -17,9 +17,9 @@ struct BlockWeight {
                                     .tensor("blk.0.attn_q.weight", type, {rows, length}, bytes)
                                     .write(folder));
     const LazyTensor& tensor = checkpoint.tensors().begin()->second;
-    const auto& matrix = *detail::packed_matrix_of(tensor.pieces()[0]);
+    const detail::StoredWeight matrix = detail::packed_weight(tensor).value();
     codec = matrix.codec;
-    stored = {{0, rows}, {matrix.parts[0].read()}};
+    stored = {{0, rows}, {matrix.parts[0].source.read()}};
     values = tensor.read();
   }
 

@@ -3,6 +3,7 @@
 #include <filesystem>
 #include <optional>
 
+#include "bigtorch/checkpoint/gguf_metadata.h"
 #include "bigtorch/checkpoint/lazy_tensor.h"
 #include "bigtorch/detail/core/api.h"
 #include "bigtorch/module/tensors.h"
@@ -28,6 +29,19 @@ BIGTORCH_API void save_model(ModuleRef model, const std::filesystem::path& folde
 /// The same for tensors from anywhere, such as another Checkpoint.
 BIGTORCH_API void save_tensors(const LazyTensors& tensors, const std::filesystem::path& folder,
                                const SaveOptions& options = {});
+
+struct GgufOptions {
+  /// "q8_0" or "q4_k", for the matrices. Default: every tensor keeps its dtype.
+  std::string quantize{};
+  /// Keys that say how another file was stored, such as those of a split, are left out.
+  GgufMetadata metadata{};
+  Progress progress{};
+};
+
+/// Writes one GGUF file in bounded memory, with the tensors' own names. The file appears only once
+/// it is whole.
+BIGTORCH_API void save_gguf(const LazyTensors& tensors, const std::filesystem::path& file,
+                            const GgufOptions& options = {});
 
 /// Writes accelerate's offload folder: index.json and one raw NAME.dat for each tensor.
 BIGTORCH_API void offload_state_dict(const std::filesystem::path& save_dir,

@@ -49,6 +49,9 @@ struct LoadOptions {
   /// For a model in which one op takes more streamed weights than its own module's.
   ByteSize min_window = 0;
   Progress progress{};
+  /// "q8_0" or "q4_k": quantises the matrices as they are read, and keeps them packed. Those that
+  /// do not fit in memory need `offload_folder`.
+  std::string quantize{};
 };
 
 }  // namespace bigtorch

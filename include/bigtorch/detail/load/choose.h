@@ -8,6 +8,7 @@
 #include "bigtorch/detail/io/fill.h"
 #include "bigtorch/detail/weight/codecs.h"
 #include "bigtorch/detail/weight/pending.h"
+#include "bigtorch/detail/weight/quantize.h"
 #include "bigtorch/module/tree.h"
 #include "bigtorch/offload/load_options.h"
 
@@ -21,6 +22,26 @@ namespace bigtorch::detail {
     }
   }
   return false;
+}
+
+/// How to keep a tensor of the checkpoint whose values are wanted in `dtype`.
+[[nodiscard]] inline PendingWeight new_weight(const ModuleTree& tree, int owner,
+                                              const LazyTensor& source, at::ScalarType dtype,
+                                              const LoadOptions& options) {
+  const auto& node = tree[owner];
+  std::optional<LazyTensor> blocks;
+  if (!options.quantize.empty() && node.is_parameter() && c10::isFloatingType(dtype) &&
+      !keeps_fp32(tree, owner, options)) {
+    blocks = quantized(source, options.quantize, node.name);
+  }
+  // A model may write to its buffers, so they are never packed.
+  PendingWeight weight =
+      PendingWeight::of(node.is_buffer() ? StoredWeight::plain(source, dtype)
+                                         : store(blocks.value_or(source), dtype, node.name));
+  weight.is_new = true;
+  weight.is_quantized_here = blocks.has_value();
+  weight.in_file = weight.in_file && !blocks;
+  return weight;
 }
 
 /// `source` is the checkpoint's tensor for this tie group. Without one, the group keeps its values.
@@ -49,9 +70,8 @@ namespace bigtorch::detail {
     if (weight.visible_dtype() != dtype) weight.decode_as(dtype, node.name);
     return weight;
   }
-  PendingWeight weight = PendingWeight::of(store(*source, dtype, node.name));
+  PendingWeight weight = new_weight(tree, owner, *source, dtype, options);
   weight.compute_dtype = compute_dtype;
-  weight.is_new = true;
   const auto& parts = weight.stored->parts;
   weight.mapped = options.mmap && node.tensor.is_contiguous() &&
                   std::all_of(parts.begin(), parts.end(),

@@ -54,8 +54,11 @@ class Loader {
 
   [[nodiscard]] LoadReport load_and_dispatch() && {
     std::vector<int> replaced = tree_.owners();
-    for (const int owner : replaced)
-      weights_[owner].fixed = !weights_[owner].in_file && options_.offload_folder.empty();
+    for (const int owner : replaced) {
+      PendingWeight& weight = weights_[owner];
+      weight.fixed =
+          !weight.in_file && !weight.is_quantized_here && options_.offload_folder.empty();
+    }
     std::erase_if(replaced, [&](int owner) { return !weights_[owner].is_new; });
     PlanRequest request{.device_map = options_.device_map,
                         .no_split_module_classes = options_.no_split_module_classes,
@@ -71,8 +74,8 @@ class Loader {
     const auto& map = options_.device_map.map();
     if (options_.compute_dtype ||
         options_.device_map.strategy() != DeviceMapOption::Strategy::kAuto ||
-        !options_.max_memory.empty()) {
-      fail("a strategy, max_memory and compute_dtype need load_checkpoint_and_dispatch");
+        !options_.max_memory.empty() || !options_.quantize.empty()) {
+      fail("a strategy, max_memory, compute_dtype and quantize need load_checkpoint_and_dispatch");
     }
     std::vector<Placement> placement =
         map ? resolve(tree_, *map) : std::vector<Placement>(tree_.size());

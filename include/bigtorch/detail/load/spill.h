@@ -17,6 +17,12 @@ inline void spill(const ModuleTree& tree, const Residency& plan,
     return !plan.placement[i].is_disk() || !weights[i].stored || weights[i].in_file;
   });
   if (nodes.empty()) return;
+  if (folder.empty() && weights[nodes[0]].is_quantized_here) {
+    fail<BudgetError>(
+        "'", tree[nodes[0]].name,
+        "' is placed on disk, and the option quantize needs an offload_folder for that. ",
+        "Or run 'bigtorch convert --quantize' once, and load its output.");
+  }
   if (folder.empty())
     fail("'", tree[nodes[0]].name, "' is placed on disk but is in no file: give an offload folder");
   OutputFile file = OutputFile::anonymous(folder);

@@ -75,6 +75,21 @@ void for_each_companion(const ModuleTree& tree, int tensor, bool all, const Visi
   }
 }
 
+/// The window that any one of a packed weight's `slices` needs. Unless its rows stand alone, they
+/// may differ in type and come in runs, such as heads, of which a small block may straddle two.
+[[nodiscard]] inline std::int64_t packed_slice_footprint(const StoredWeight& weight,
+                                                         std::int64_t slices, bool on_accelerator) {
+  constexpr std::int64_t kSamples = 16;
+  const std::int64_t rows = std::max<std::int64_t>(weight.all_rows().end / slices, 1);
+  if (weight.codec->rows_stand_alone()) return footprint(weight, {0, rows}, on_accelerator);
+  std::int64_t most = 0;
+  for (std::int64_t i = 0; i <= kSamples; ++i) {
+    const std::int64_t first = (weight.all_rows().end - rows) * i / kSamples / rows * rows;
+    most = std::max(most, footprint(weight, {first, first + rows}, on_accelerator));
+  }
+  return rows == 1 ? 2 * most : most;
+}
+
 /// `stored` is null in a plan from a checkpoint's names, where every weight is plain.
 [[nodiscard]] inline WeightCost cost_of(const ModuleTree& tree, int tensor,
                                         const StoredWeight* stored, bool on_accelerator,
@@ -96,8 +111,7 @@ void for_each_companion(const ModuleTree& tree, int tensor, bool all, const Visi
   std::int64_t slice = footprint(cost.bytes / slices, on_accelerator, /*whole=*/false);
   cost.whole = footprint(cost.bytes, on_accelerator);
   if (stored != nullptr && stored->is_packed()) {
-    slice = footprint(*stored, {0, std::max<std::int64_t>(stored->all_rows().end / slices, 1)},
-                      on_accelerator);
+    slice = packed_slice_footprint(*stored, slices, on_accelerator);
     cost.whole = footprint(*stored, stored->all_rows(), on_accelerator);
   }
   if (on_accelerator) cost.bytes = cost.whole;
@@ -123,6 +137,17 @@ void for_each_companion(const ModuleTree& tree, int tensor, bool all, const Visi
   if (!cost.divisible && !cost.by_row) return decoding_footprint(whole);
   const std::int64_t slice = byte_size(at::IntArrayRef(node.sizes).slice(1), dtype);
   return decoding_footprint(std::max(slice, std::min(whole, kDecodedBlockBytes)));
+}
+
+/// The same for a packed weight. A whole block of values may be larger than all its bytes, so it
+/// takes no more than an eighth of a tight budget.
+[[nodiscard]] inline std::int64_t unpacking_need(const ModuleTree::Node& node,
+                                                 const WeightCost& cost, at::ScalarType dtype,
+                                                 std::int64_t budget) {
+  const std::int64_t need = decoding_need(node, cost, dtype);
+  if (!cost.divisible && !cost.by_row) return need;
+  const std::int64_t rows = byte_size({4, node.sizes.back()}, dtype);
+  return std::min(need, decoding_footprint(std::max(rows, budget / 8)));
 }
 
 }  // namespace bigtorch::detail

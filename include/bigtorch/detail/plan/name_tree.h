@@ -4,7 +4,7 @@
 #include <map>
 #include <string>
 
-#include "bigtorch/checkpoint/lazy_tensor.h"
+#include "bigtorch/checkpoint/packing.h"
 #include "bigtorch/module/tree.h"
 
 namespace bigtorch::detail {
@@ -28,11 +28,13 @@ class NameTree {
   void add_to(ModuleTree& tree, int parent, const std::string& name) const {
     const int self = tree.add({.name = name, .parent = parent});
     for (const auto& [key, tensor] : tensors_) {
+      const std::optional<Packing> packing = packing_of(*tensor);
       tree.add({.name = key,
                 .kind = ModuleTree::Kind::kParameter,
                 .parent = self,
                 .sizes = {tensor->sizes().begin(), tensor->sizes().end()},
-                .dtype = tensor->scalar_type()});
+                .dtype = tensor->scalar_type(),
+                .assumed_bytes = packing ? packing->bytes : tensor->nbytes()});
     }
     for (const auto& [key, child] : children_) child.add_to(tree, self, key);
   }

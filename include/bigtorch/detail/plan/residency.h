@@ -128,20 +128,29 @@ class ResidencyPlanner {
               std::any_of(parts.begin(), parts.end(), std::mem_fn(&Part::needs_staging));
     if (!weight.is_encoded()) return;
     // With an accelerator's alignment, which is the wider.
-    const std::int64_t need = decoding_need(tree_[owner], cost(owner, 0), weight.visible_dtype());
+    const WeightCost widest = cost(owner, 0);
+    const at::ScalarType dtype = weight.visible_dtype();
+    const std::int64_t need = weight.stored->is_packed()
+                                  ? unpacking_need(tree_[owner], widest, dtype, tightest_budget())
+                                  : decoding_need(tree_[owner], widest, dtype);
     scratch_ = std::max({scratch_, need, request_.min_window});
   }
 
-  /// A sixteenth of the tightest budget, shared by the readers.
-  [[nodiscard]] std::int64_t staging_each() const {
+  [[nodiscard]] std::int64_t tightest_budget() const {
     std::int64_t tightest = kNoLimit;
     for (const auto& [device, bytes] : budgets_) {
       if (bytes > 0 && !device.is_disk()) tightest = std::min<std::int64_t>(tightest, bytes);
     }
+    return tightest;
+  }
+
+  /// A sixteenth of the tightest budget, shared by the readers.
+  [[nodiscard]] std::int64_t staging_each() const {
     std::int64_t largest = 0;
     for (const auto& node : tree_.nodes()) largest = std::max(largest, node.bytes());
     // Four times, since the file's dtype may be that much wider.
-    const std::int64_t each = std::min({tightest / 16 / kReaders, 4 * largest, kChunkBytes});
+    const std::int64_t each =
+        std::min({tightest_budget() / 16 / kReaders, 4 * largest, kChunkBytes});
     return std::max<std::int64_t>(round_down(each, 64), 16);
   }
 

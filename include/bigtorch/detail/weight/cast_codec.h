@@ -60,7 +60,9 @@ class CastCodec final : public Codec {
 [[nodiscard]] inline StoredWeight cast_at_use(StoredWeight weight, at::ScalarType dtype,
                                               const std::string& name) {
   if (dtype == weight.dtype) return weight;
-  weight.codec = std::make_shared<CastCodec>(weight, name);
+  // A packed codec makes the first cast itself, and so keeps its fast products.
+  if (!weight.is_packed() || weight.dtype != at::kFloat || !c10::isFloatingType(dtype))
+    weight.codec = std::make_shared<CastCodec>(weight, name);
   weight.dtype = dtype;
   return weight;
 }

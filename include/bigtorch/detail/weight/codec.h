@@ -47,6 +47,7 @@ class Codec {
 
   /// Writes the values into `out`, which is contiguous, has the shape [rows, row length] and the
   /// weight's dtype, and is on the device of the parts. It may take only small temporary memory.
+  /// A packed weight starts as fp32, but its codec must round to whatever floating dtype `out` has.
   virtual void decode(const StoredRows& stored, const at::Tensor& out) const = 0;
 
   /// input × rowsᵀ straight from the stored bytes, for an input of shape [M, row length] on their

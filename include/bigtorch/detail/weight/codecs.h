@@ -5,7 +5,7 @@
 #include <array>
 #include <optional>
 
-#include "bigtorch/detail/weight/cast_codec.h"
+#include "bigtorch/detail/weight/packed.h"
 
 namespace bigtorch::detail {
 
@@ -16,6 +16,7 @@ using Store = std::optional<StoredWeight> (*)(const LazyTensor& source, at::Scal
 
 /// The first that accepts a tensor gets it.
 inline constexpr auto kCodecs = std::to_array<Store>({
+    store_packed,
     store_by_casting,
 });
 

@@ -21,6 +21,8 @@ struct PendingWeight {
   bool in_file = false;
   /// Whether it comes from the checkpoint being loaded, and not from the model.
   bool is_new = false;
+  /// Whether the load quantises it. Its blocks are then in no file, though they take no memory yet.
+  bool is_quantized_here = false;
   /// Whether it may use the file's own pages.
   bool mapped = false;
   /// Whether it may not be streamed.

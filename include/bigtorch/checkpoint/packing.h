@@ -1,0 +1,22 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+
+#include "bigtorch/checkpoint/lazy_tensor.h"
+#include "bigtorch/detail/core/api.h"
+
+namespace bigtorch {
+
+/// How a quantised tensor is stored, in its file and in a model.
+struct Packing {
+  /// Such as "Q4_K", or "Q4_K+Q6_K" if a rule has joined both.
+  std::string format{};
+  std::int64_t bytes = 0;
+};
+
+/// Nothing if the tensor is not quantised, or if rules have transposed it or cut its rows.
+[[nodiscard]] BIGTORCH_API std::optional<Packing> packing_of(const LazyTensor& tensor);
+
+}  // namespace bigtorch
