@@ -1,9 +1,9 @@
 // Shard indexes, as {"weight_map": {NAME: FILE}} or flat, and the index of accelerate's offload
 // folder.
 
-#include "bigtorch/detail/weight/write.h"
 #include "bigtorch/util/text_file.h"
 #include "formats/tensor_fields.h"
+#include "formats/writers.h"
 
 namespace bigtorch::detail {
 namespace {

@@ -4,8 +4,8 @@
 #include <algorithm>
 #include <cstring>
 
-#include "bigtorch/detail/weight/write.h"
 #include "formats/tensor_fields.h"
+#include "formats/writers.h"
 
 namespace bigtorch::detail {
 namespace {

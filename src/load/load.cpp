@@ -7,12 +7,6 @@
 
 namespace bigtorch {
 
-at::Tensor LazyTensor::read(std::optional<at::ScalarType> dtype) const {
-  const std::string name =
-      pieces_.empty() || !pieces_[0].file ? "a tensor" : "a tensor of " + pieces_[0].file->name();
-  return detail::read_tensors({{&name, this, dtype.value_or(dtype_), c10::kCPU}})[0];
-}
-
 LoadReport load_checkpoint_and_dispatch(ModuleRef model, const CheckpointLocation& checkpoint,
                                         const LoadOptions& options) {
   return detail::Loader(model, checkpoint, options).load_and_dispatch();

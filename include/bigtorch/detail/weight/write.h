@@ -3,14 +3,13 @@
 // Streams tensors into files, in bounded memory.
 
 #include <deque>
-#include <map>
 #include <string>
 #include <vector>
 
-#include "bigtorch/checkpoint/save.h"
 #include "bigtorch/detail/io/alignment.h"
 #include "bigtorch/detail/io/readers.h"
 #include "bigtorch/detail/weight/pending.h"
+#include "bigtorch/progress.h"
 
 namespace bigtorch::detail {
 
@@ -23,15 +22,6 @@ struct Outgoing {
   [[nodiscard]] at::IntArrayRef sizes() const { return values.source.sizes(); }
   [[nodiscard]] std::int64_t bytes() const { return values.bytes(); }
 };
-
-using Metadata = std::map<std::string, std::string>;
-
-// The formats' own text, from src/formats/.
-[[nodiscard]] std::string safetensors_header(const std::vector<Outgoing>& tensors,
-                                             const Metadata& metadata);
-[[nodiscard]] std::string shard_index(const std::map<std::string, std::string>& weight_map,
-                                      std::int64_t total_size);
-[[nodiscard]] std::string offload_index(const std::vector<Outgoing>& tensors);
 
 [[nodiscard]] inline Outgoing outgoing(const std::string& name, const at::Tensor& tensor) {
   const StoredPtr stored = present_weight(tensor).stored;
@@ -91,124 +81,5 @@ class TensorWriter {
   std::deque<Slab> ahead_;
   Readers readers_{std::make_shared<Ledger>(), slab_bytes_};
 };
-
-inline void write_safetensors(OutputFile file, std::vector<Outgoing> tensors,
-                              const Metadata& metadata, TensorWriter& writer) {
-  // The format allows no padding, so wide dtypes go first to keep every tensor aligned.
-  std::stable_sort(tensors.begin(), tensors.end(), [](const Outgoing& a, const Outgoing& b) {
-    return dtype_byte_size(a.dtype()) > dtype_byte_size(b.dtype());
-  });
-  file.append(safetensors_header(tensors, metadata));
-  writer.append(file, tensors);
-  file.sync();
-}
-
-inline void write_text(const FolderUpdate& update, const std::string& name,
-                       const std::string& text) {
-  OutputFile file = update.create(name);
-  file.append(text);
-  file.sync();
-}
-
-/// The usual names, or with a counter if a file has one of those: the old shards must stay whole
-/// until the index changes.
-[[nodiscard]] inline std::vector<std::string> free_shard_names(const FolderUpdate& update,
-                                                               std::size_t count) {
-  const auto padded = [](std::size_t number) {
-    const std::string digits = std::to_string(number);
-    return std::string(5 - std::min<std::size_t>(digits.size(), 5), '0') + digits;
-  };
-  for (int round = 0;; ++round) {
-    std::vector<std::string> names;
-    for (std::size_t i = 1; i <= count; ++i) {
-      names.push_back(text("model-", padded(i), "-of-", padded(count),
-                           round > 0 ? text(".", round) : "", ".safetensors"));
-    }
-    if (std::none_of(names.begin(), names.end(),
-                     [&](const auto& name) { return update.exists(name); }))
-      return names;
-  }
-}
-
-/// The shards that the index in `folder` names, if it can be read. From src/formats/.
-[[nodiscard]] std::vector<std::string> indexed_shards(const std::filesystem::path& index);
-
-inline constexpr const char* kSingleFileName = "model.safetensors";
-inline constexpr const char* kShardIndexName = "model.safetensors.index.json";
-
-/// Replaces the folder's checkpoint by the files of these names. Readers take the single file
-/// before the index, so each step shows all old or all new weights.
-inline void publish_checkpoint(const FolderUpdate& update, const std::filesystem::path& folder,
-                               const std::vector<std::string>& names) {
-  const bool sharded = names.size() > 1;
-  const std::vector<std::string> old_shards = indexed_shards(folder / kShardIndexName);
-  for (const auto& name : names) update.publish(name);
-  update.barrier();
-  if (sharded) update.publish(kShardIndexName);
-  update.barrier();
-  update.remove(sharded ? kSingleFileName : kShardIndexName);
-  update.barrier();
-  for (const auto& name : old_shards) {
-    const bool ours = name.starts_with("model-") && name.ends_with(".safetensors") &&
-                      name.find('/') == std::string::npos;
-    if (ours && std::find(names.begin(), names.end(), name) == names.end()) update.remove(name);
-  }
-}
-
-inline void save_sharded(std::vector<Outgoing> tensors, const std::filesystem::path& folder,
-                         const SaveOptions& options) {
-  std::vector<std::vector<Outgoing>> shards(1);
-  std::int64_t total = 0;
-  std::int64_t in_shard = 0;
-  for (auto& tensor : tensors) {
-    if (options.dtype && c10::isFloatingType(tensor.dtype()))
-      tensor.values = cast_part(tensor.values, *options.dtype, tensor.name);
-    if (in_shard > 0 && in_shard + tensor.bytes() > options.max_shard_size) {
-      shards.emplace_back();
-      in_shard = 0;
-    }
-    in_shard += tensor.bytes();
-    total += tensor.bytes();
-    shards.back().push_back(std::move(tensor));
-  }
-
-  const FolderUpdate update(folder);
-  const bool sharded = shards.size() > 1;
-  const auto names =
-      sharded ? free_shard_names(update, shards.size()) : std::vector<std::string>{kSingleFileName};
-  std::map<std::string, std::string> weight_map;
-  TensorWriter writer(options.progress, total);
-  for (std::size_t i = 0; i < shards.size(); ++i) {
-    for (const auto& tensor : shards[i]) weight_map[tensor.name] = names[i];
-    write_safetensors(update.create(names[i]), std::move(shards[i]), {{"format", "pt"}}, writer);
-  }
-  if (sharded) write_text(update, kShardIndexName, shard_index(weight_map, total));
-
-  publish_checkpoint(update, folder, names);
-}
-
-inline void save_offload_folder(const std::vector<Outgoing>& tensors,
-                                const std::filesystem::path& folder) {
-  for (const auto& tensor : tensors) {
-    if (tensor.name.find_first_of(std::string("/\0", 2)) != std::string::npos) {
-      fail("the tensor name '", tensor.name, "' cannot be a file name");
-    }
-  }
-  const FolderUpdate update(folder);
-  TensorWriter writer;
-  for (const auto& tensor : tensors) {
-    OutputFile file = update.create(tensor.name + ".dat");
-    writer.append(file, {tensor});
-    file.sync();
-  }
-  write_text(update, "index.json", offload_index(tensors));
-  // The format fixes the file names, so a crash among the renames must leave no index over a mix.
-  update.remove("index.json");
-  update.barrier();
-  for (const auto& tensor : tensors) update.publish(tensor.name + ".dat");
-  update.barrier();
-  update.publish("index.json");
-  update.barrier();
-}
 
 }  // namespace bigtorch::detail

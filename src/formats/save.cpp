@@ -1,9 +1,9 @@
 // The entry points that write, compiled once so that callers need not.
 
-#include "bigtorch/detail/weight/write.h"
 #include "bigtorch/flat/flatten.h"
 #include "bigtorch/load.h"
 #include "formats/composite.h"
+#include "formats/writers.h"
 
 namespace bigtorch {
 namespace {
