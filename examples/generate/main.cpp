@@ -21,6 +21,8 @@ struct Arguments {
   std::string max_memory;
   std::string dtype;
   std::string compute_dtype;
+  std::string quantize;
+  std::string offload_folder;
   bool mmap = false;
   bool json = false;
 };
@@ -52,6 +54,8 @@ class TextStream {
 bigtorch::LoadOptions load_options(const Arguments& arguments, bigtorch::LoadOptions options) {
   options.max_memory = bigtorch::parse_max_memory(arguments.max_memory);
   options.mmap = arguments.mmap;
+  options.quantize = arguments.quantize;
+  options.offload_folder = arguments.offload_folder;
   const auto dtype_if_given = [](const std::string& name) {
     return name.empty() ? std::nullopt : std::optional(bigtorch::parse_dtype(name));
   };
@@ -157,6 +161,9 @@ void define(CLI::App& app, Arguments& arguments) {
   app.add_option("--dtype", arguments.dtype, "Default: the checkpoint's");
   app.add_option("--compute-dtype", arguments.compute_dtype,
                  "Convert weights to this as they are used");
+  app.add_option("--quantize", arguments.quantize, "q8_0 or q4_k: quantise matrices as they load");
+  app.add_option("--offload-folder", arguments.offload_folder,
+                 "For weights that --quantize makes and that do not fit");
   app.add_flag("--mmap", arguments.mmap, "Use the file's pages instead of reading it");
   app.add_flag("--json", arguments.json, "Print token ids and figures as JSON");
   app.callback([&] { run(arguments); });
