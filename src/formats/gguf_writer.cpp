@@ -3,6 +3,7 @@
 #include <limits>
 #include <utility>
 
+#include "bigtorch/checkpoint/save.h"
 #include "bigtorch/detail/weight/write.h"
 #include "formats/composite.h"
 #include "formats/gguf_header.h"
