@@ -99,6 +99,13 @@ TEST(Quantize, ALoadGivesWhatAConvertedFileGivesWhereverTheWeightsAre) {
   }
 }
 
+TEST(Quantize, WithAComputeDtypeTheValuesAreNotRoundedToTheFilesDtype) {
+  const TempFolder folder;
+  const at::Tensor values = torch::randn({8, 64}, at::kBFloat16);
+  EXPECT_TRUE(identical(loaded_weight(values, {.compute_dtype = at::kFloat, .quantize = "q8_0"}),
+                        load_state_dict(quantised_file(folder, {{"w", values}}, "q8_0"))["w"]));
+}
+
 TEST(Quantize, StreamedWeightsAreQuantisedOnceIntoTheOffloadFolder) {
   SavedMlp saved(256, 4);
   const TempFolder folder;

@@ -24,9 +24,11 @@ namespace bigtorch::detail {
   return false;
 }
 
-/// How to keep a tensor of the checkpoint whose values are wanted in `dtype`.
+/// How to keep a tensor of the checkpoint whose values are wanted in `dtype`, and then at each use
+/// in `compute_dtype`.
 [[nodiscard]] inline PendingWeight new_weight(const ModuleTree& tree, int owner,
                                               const LazyTensor& source, at::ScalarType dtype,
+                                              std::optional<at::ScalarType> compute_dtype,
                                               const LoadOptions& options) {
   const auto& node = tree[owner];
   std::optional<LazyTensor> blocks;
@@ -34,10 +36,16 @@ namespace bigtorch::detail {
       !keeps_fp32(tree, owner, options)) {
     blocks = quantized(source, options.quantize, node.name);
   }
+  const LazyTensor& kept = blocks ? *blocks : source;
+  // A packed weight is never held in `dtype`, so rounding to it first would only lose precision.
+  if (compute_dtype && packed_weight(kept)) {
+    dtype = *compute_dtype;
+    compute_dtype.reset();
+  }
   // A model may write to its buffers, so they are never packed.
-  PendingWeight weight =
-      PendingWeight::of(node.is_buffer() ? StoredWeight::plain(source, dtype)
-                                         : store(blocks.value_or(source), dtype, node.name));
+  PendingWeight weight = PendingWeight::of(node.is_buffer() ? StoredWeight::plain(source, dtype)
+                                                            : store(kept, dtype, node.name));
+  weight.compute_dtype = compute_dtype;
   weight.is_new = true;
   weight.is_quantized_here = blocks.has_value();
   weight.in_file = weight.in_file && !blocks;
@@ -70,8 +78,7 @@ namespace bigtorch::detail {
     if (weight.visible_dtype() != dtype) weight.decode_as(dtype, node.name);
     return weight;
   }
-  PendingWeight weight = new_weight(tree, owner, *source, dtype, options);
-  weight.compute_dtype = compute_dtype;
+  PendingWeight weight = new_weight(tree, owner, *source, dtype, compute_dtype, options);
   const auto& parts = weight.stored->parts;
   weight.mapped = options.mmap && node.tensor.is_contiguous() &&
                   std::all_of(parts.begin(), parts.end(),
