@@ -32,13 +32,15 @@ BIGTORCH_API LoadReport load_checkpoint_in_model(ModuleRef model,
 struct StateDictOptions {
   /// Tensors on "disk", or not in the map, go to the CPU.
   DeviceMap device_map{};
-  /// For floating-point tensors, and an error if some are quantised. Default: the file's.
+  /// For floating-point tensors, and an error if some are codes. Default: the file's.
   std::optional<at::ScalarType> dtype{};
   /// As in CheckpointOptions.
   std::optional<std::string> key{};
   Progress progress{};
   /// As in CheckpointOptions.
   bool allow_partial = false;
+  /// As in CheckpointOptions.
+  bool keep_codes = false;
 };
 
 /// Reads into memory every tensor that a Checkpoint of the same location would list.

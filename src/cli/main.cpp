@@ -12,6 +12,7 @@ struct Arguments {
   std::string path;
   std::optional<std::string> key;
   bool allow_partial = false;
+  bool keep_codes = false;
   bool json = false;
   std::string max_memory;
   std::string out;
@@ -21,8 +22,10 @@ struct Arguments {
 
   [[nodiscard]] bigtorch::Checkpoint open() const {
     // A GGUF file that is rewritten as one must keep its names.
-    return bigtorch::Checkpoint(
-        path, {.key = key, .keep_gguf_names = !quantize.empty(), .allow_partial = allow_partial});
+    return bigtorch::Checkpoint(path, {.key = key,
+                                       .keep_gguf_names = !quantize.empty(),
+                                       .allow_partial = allow_partial,
+                                       .keep_codes = keep_codes});
   }
 };
 
@@ -43,6 +46,14 @@ void convert(const Arguments& arguments) {
   }
   std::cout << "wrote " << checkpoint.tensors().size() << " tensors to "
             << bigtorch::printable(out.string()) << '\n';
+  const auto is_packed = [](const auto& item) {
+    return bigtorch::packing_of(item.second).has_value();
+  };
+  const auto decoded = std::ranges::count_if(checkpoint.tensors(), is_packed);
+  if (decoded > 0 && arguments.quantize.empty() && checkpoint.gguf().empty()) {
+    std::cout << "quantised weights written as their values: " << decoded
+              << " (--keep-codes copies their codes and scales instead)\n";
+  }
   print_left_out(checkpoint);
 }
 
@@ -58,6 +69,8 @@ void define(CLI::App& app, Arguments& arguments) {
         "--key", [&arguments](const std::string& key) { arguments.key = key; },
         "The entry of a nested file that holds the weights");
     sub->add_flag("--allow-partial", arguments.allow_partial, "Take one shard without the others");
+    sub->add_flag("--keep-codes", arguments.keep_codes,
+                  "Take a quantised weight's codes and scales, not its values");
     return sub;
   };
 

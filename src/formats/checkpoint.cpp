@@ -111,6 +111,7 @@ OpenedCheckpoint open_checkpoint(const CheckpointLocation& location,
     fail<CheckpointError>("no checkpoint was given: the path or the list of sources is empty");
   OpenedCheckpoint opened = location.sources().empty() ? open_path(location.path(), options)
                                                        : open_sources(location.sources(), options);
+  if (location.sources().empty()) opened.config_file = opened.path.parent_path() / "config.json";
   FileContents& contents = opened.contents;
   // The codes of a weight may lie in one shard, and its scale in the next.
   contents.tensors = mark_composite_weights(std::move(contents.tensors));
@@ -129,6 +130,8 @@ Checkpoint::Checkpoint(const CheckpointLocation& location, const CheckpointOptio
   detail::FileContents& contents = opened.contents;
   if (!contents.entries.empty()) contents = detail::select_entry(contents, {}, opened.path);
   for (const auto& [name, tensor] : contents.tensors) detail::require_readable(tensor);
+  if (!options.keep_codes && detail::may_be_quantised(contents.tensors))
+    contents.tensors = detail::decode_quantised(contents.tensors, opened);
   path_ = std::move(opened.path);
   shards_ = std::move(opened.shards);
   tensors_ = std::move(contents.tensors);

@@ -43,9 +43,10 @@ void refuse_to_save_bare_codes(const LazyTensors& tensors) {
 void refuse_to_cast_codes(const LazyTensors& tensors) {
   for (const auto& [name, tensor] : mark_composite_weights(tensors)) {
     if (const CompositeWeight* weight = quantised_weight_in(tensor)) {
-      fail<CheckpointError>(weight->describe(),
-                            ". A change of dtype does not decode it: leave the dtype out to keep "
-                            "the codes and scales as they are.");
+      fail<CheckpointError>(
+          weight->describe(),
+          ". Codes cannot change their dtype: leave the dtype out to keep the codes "
+          "and scales as they are.");
     }
   }
 }

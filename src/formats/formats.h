@@ -5,6 +5,7 @@
 #include <filesystem>
 #include <map>
 #include <memory>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -68,7 +69,23 @@ struct OpenedCheckpoint {
   FileContents contents{};
   /// If this is only a part of a checkpoint, what it lacks, such as "2 of its 3 shards".
   std::string missing_part{};
+  /// Where its config.json would be. Empty for sources of the user's.
+  std::filesystem::path config_file{};
+  /// The values of each weight that was decoded, so that nested entries that share it agree.
+  mutable std::map<const CompositeWeight*, LazyTensor> decoded{};
 };
+
+using KeptAsCodes = std::set<const CompositeWeight*>;
+
+/// Whether decode_quantised has anything to look at.
+[[nodiscard]] bool may_be_quantised(const LazyTensors& tensors, const KeptAsCodes& kept = {});
+
+/// `tensors`, which are from `opened`, with the values of each quantised weight in the place of its
+/// codes and scales. A weight that cannot be decoded stays as it is, and its mark says why. Throws
+/// CheckpointError for one that is damaged.
+[[nodiscard]] LazyTensors decode_quantised(const LazyTensors& tensors,
+                                           const OpenedCheckpoint& opened,
+                                           const KeptAsCodes& kept = {});
 
 /// Applies `options.key`, if it is given. Composite weights are marked.
 [[nodiscard]] OpenedCheckpoint open_checkpoint(const CheckpointLocation& location,

@@ -13,6 +13,7 @@ using ParallelFor = void (*)(std::int64_t count, std::int64_t grain, const Range
 
 /// Writes rows.count × rows.length values.
 void decode(const BlockRows& rows, float* out, ParallelFor parallel);
+void decode(const ScaledRows& rows, float* out, ParallelFor parallel);
 
 /// Writes input × rowsᵀ, of shape [input_rows, rows.count]. Each result depends only on its own row
 /// of the weight and on the input, and never on how rows are shared out among calls or threads.
@@ -26,5 +27,14 @@ void decode(const BlockRows& rows, float* out, ParallelFor parallel);
 /// of 16.
 [[nodiscard]] bool multiply(const GroupedRows& rows, const float* input, std::int64_t input_rows,
                             float* out, ParallelFor parallel);
+
+/// The same in fp32, a decoded row at a time. It returns false only for more than 16 input rows.
+[[nodiscard]] bool multiply(const ScaledRows& rows, const float* input, std::int64_t input_rows,
+                            float* out, ParallelFor parallel);
+
+/// Transposes a matrix of nibbles, given as `rows` × `columns` words whose nibbles are in AWQ's
+/// order: 0, 2, 4, 6, 1, 3, 5, 7. Those of the result are in order. `rows` is a multiple of 8.
+void transpose_awq(const std::uint32_t* words, std::int64_t rows, std::int64_t columns,
+                   std::uint32_t* out);
 
 }  // namespace bigtorch::detail::kernels

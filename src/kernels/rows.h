@@ -57,4 +57,23 @@ struct GroupedRows {
   std::function<void(std::int64_t row, float* scales, float* offsets)> read_scales{};
 };
 
+/// Rows of codes that index a table. A value is `(table[code] - zero) * scale * factor`.
+struct ScaledRows {
+  /// From 1 to 8. A row is a stream of bits, the lowest first, unless high_nibble_first is set.
+  int bits = 8;
+  bool high_nibble_first = false;
+  const float* table = nullptr;
+  const std::uint8_t* data = nullptr;
+  std::int64_t count = 0;
+  std::int64_t length = 0;
+  std::int64_t row_bytes = 0;
+  /// This many neighbours share a scale and a zero, unless `groups` has the group of each column.
+  std::int64_t group_size = 0;
+  std::int64_t group_count = 0;
+  const std::int32_t* groups = nullptr;
+  float factor = 1;
+  /// As in GroupedRows.
+  std::function<void(std::int64_t row, float* scales, float* zeros)> read_scales{};
+};
+
 }  // namespace bigtorch::detail::kernels

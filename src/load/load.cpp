@@ -18,7 +18,9 @@ LoadReport load_checkpoint_in_model(ModuleRef model, const CheckpointLocation& c
 }
 
 StateDict load_state_dict(const CheckpointLocation& checkpoint, const StateDictOptions& options) {
-  const Checkpoint source(checkpoint, {.key = options.key, .allow_partial = options.allow_partial});
+  const Checkpoint source(checkpoint, {.key = options.key,
+                                       .allow_partial = options.allow_partial,
+                                       .keep_codes = options.keep_codes});
   if (options.dtype) detail::refuse_to_cast_codes(source.tensors());
   std::vector<detail::ReadRequest> requests;
   for (const auto& [name, tensor] : source.tensors()) {

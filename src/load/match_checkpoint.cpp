@@ -41,6 +41,24 @@ std::vector<std::string> keys_to_try(const FileContents& contents) {
   return keys;
 }
 
+/// The quantised weights of which the model declares a scale, and so wants the codes.
+KeptAsCodes declared_as_codes(const ModuleTree& tree, const LazyTensors& tensors,
+                              const LoadOptions& options) {
+  KeptAsCodes declared;
+  try {
+    const Matcher matcher(tree, run_rules(options.rules, tensors), "", options.allow_missing);
+    for (const LazyTensor* tensor : matcher.used()) {
+      for (const Piece& piece : tensor->pieces()) {
+        if (piece.part.key > 0) declared.insert(piece.part.weight.get());
+      }
+    }
+  } catch (const CheckpointError&) {
+    // The rules do not suit the codes, so they are meant for the values.
+    return {};
+  }
+  return declared;
+}
+
 EntryAttempt try_entry(const ModuleTree& tree, const OpenedCheckpoint& opened,
                        const std::string& key, const LoadOptions& options) {
   FileContents entry = select_entry(opened.contents, key, opened.path);
@@ -49,6 +67,11 @@ EntryAttempt try_entry(const ModuleTree& tree, const OpenedCheckpoint& opened,
   if (!opened.missing_part.empty()) origin += " (a part, without " + opened.missing_part + ")";
   EntryAttempt attempt{std::move(entry.key), std::move(entry.left_out)};
   try {
+    if (may_be_quantised(entry.tensors)) {
+      const KeptAsCodes kept = declared_as_codes(tree, entry.tensors, options);
+      if (may_be_quantised(entry.tensors, kept))
+        entry.tensors = decode_quantised(entry.tensors, opened, kept);
+    }
     attempt.matcher = std::make_unique<Matcher>(
         tree, run_rules(options.rules, std::move(entry.tensors)), origin, options.allow_missing);
   } catch (const CheckpointError&) {

@@ -23,7 +23,7 @@ inline void on_torch_threads(std::int64_t count, std::int64_t grain,
     fail<BudgetError>("there is no memory left for the kernels of a packed weight");
 }
 
-/// Codec::multiply on the CPU, for kernels::BlockRows or kernels::GroupedRows.
+/// Codec::multiply on the CPU, for any kind of rows in kernels/rows.h.
 template <class Rows>
 [[nodiscard]] at::Tensor multiply_on_cpu(const at::Tensor& input, const Rows& rows) {
   const at::ScalarType dtype = input.scalar_type();

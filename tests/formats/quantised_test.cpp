@@ -9,9 +9,15 @@ at::Tensor fp8_codes(std::int64_t rows = 8) {
 
 at::Tensor small_scale() { return torch::full({1}, 0.01); }
 
+/// The names that an fp8 weight's scale is known to have when it multiplies the codes.
+const Names kScaleSpellings{"x.weight_scale", "x.weight_scale_inv", "x.scale",
+                            "x.scale_weight", "x.weight.scale",     "x.scales",
+                            "x.qscale_weight"};
+
 StateDict float_layer() { return {{"x.weight", torch::zeros({8, 8})}}; }
 
-/// The tensors of one layer "x" in each scheme, with the name that an error should give it.
+/// The tensors of one layer "x" in each scheme that is unknown, or ambiguous without a config, with
+/// the name that an error should give it.
 std::vector<std::pair<std::string, StateDict>> quantised_layers() {
   const auto of = [](at::ScalarType dtype, at::IntArrayRef sizes) {
     return torch::ones(sizes).to(dtype);
@@ -19,7 +25,10 @@ std::vector<std::pair<std::string, StateDict>> quantised_layers() {
   const at::Tensor scale = small_scale();
   std::vector<std::pair<std::string, StateDict>> layers{
       {"int8", {{"x.weight", of(at::kChar, {8, 8})}, {"x.weight_scale", scale}}},
-      {"bitsandbytes int8", {{"x.weight", of(at::kChar, {8, 8})}, {"x.SCB", scale}}},
+      {"bitsandbytes int8",
+       {{"x.weight", of(at::kChar, {8, 8})},
+        {"x.SCB", scale},
+        {"x.weight_format", of(at::kByte, {})}}},
       {"bitsandbytes 4-bit", {{"x.weight", of(at::kByte, {32, 1})}, {"x.weight.absmax", scale}}},
       {"bitsandbytes 4-bit", {{"x.weight", of(at::kHalf, {16, 1})}, {"x.weight.absmax", scale}}},
       {"GPTQ or AWQ", {{"x.qweight", of(at::kInt, {1, 8})}, {"x.scales", scale}}},
@@ -30,15 +39,16 @@ std::vector<std::pair<std::string, StateDict>> quantised_layers() {
       {"torchao", {{"x._weight_qdata", fp8_codes()}, {"x._weight_scale", scale}}},
       {"uint8", {{"x.weight", of(at::kByte, {8, 4})}, {"x.weight_scale", fp8_codes(1)}}}};
   for (const char* name :
-       {"x.weight_scale", "x.weight_scale_inv", "x.scale", "x.scale_weight", "x.weight.scale",
-        "x.scales", "x.qscale_weight", "x.Weight_Scale", "x.w_s", "scales.x.weight"})
+       {"x.weight_scale_reciprocal", "x.Weight_Scale", "x.w_s", "scales.x.weight"})
     layers.push_back({"float8_e4m3fn", {{"x.weight", fp8_codes()}, {name, scale}}});
+  for (const char* name : {"x.weight_scale_2", "x.pre_quant_scale", "x.zero_point"})
+    layers.push_back({name, {{"x.weight", fp8_codes()}, {"x.weight_scale", scale}, {name, scale}}});
   return layers;
 }
 
 }  // namespace
 
-TEST(Quantised, EverySchemeAndSpellingIsRefusedByName) {
+TEST(Quantised, WhatCannotBeDecodedIsRefusedByName) {
   for (const auto& layer : quantised_layers()) {
     SCOPED_TRACE(testing::PrintToString(keys_of(layer.second)));
     const TempFolder folder;
@@ -48,6 +58,19 @@ TEST(Quantised, EverySchemeAndSpellingIsRefusedByName) {
     EXPECT_ERROR(loaded_like(float_layer(), folder, {.allow_missing = {"*"}}), "is quantised");
     EXPECT_ERROR(load_state_dict(folder, {.dtype = at::kFloat}), "is quantised", layer.first);
     EXPECT_ERROR(TempFolder().save(layer.second, {.dtype = at::kBFloat16}), "is quantised");
+  }
+}
+
+TEST(Quantised, EachSpellingOfAnFp8ScaleMultiplies) {
+  const StateDict values{{"x.weight", torch::full({8, 8}, 192.0) * small_scale()}};
+  for (const std::string& name : kScaleSpellings) {
+    const StateDict stored{{"x.weight", fp8_codes()}, {name, small_scale()}};
+    const TempFolder folder;
+    folder.save(stored, {.max_shard_size = 1});
+    EXPECT_TRUE(identical(loaded_like(float_layer(), folder, {.strict = true}), values)) << name;
+    EXPECT_TRUE(identical(load_state_dict(folder), values)) << name;
+    EXPECT_TRUE(identical(loaded_like(stored, folder), stored)) << name;
+    EXPECT_ERROR(load_state_dict(folder, {.dtype = at::kHalf, .keep_codes = true}), "is quantised");
   }
 }
 
@@ -65,16 +88,18 @@ TEST(Quantised, NoRulePartsCodesFromTheirScale) {
       {rules::rename("y.*", "x.*"), rules::transpose("x.weight")},
       {rules::ignore("*_scale"), rules::rename("y.*", "x.*")},
       {rules::split("y.weight", {"a", "b"}), rules::concatenate({"b", "a"}, "x.weight")}};
+  const LazyTensors codes = Checkpoint(folder, {.keep_codes = true}).tensors();
   for (const KeyRules& changes : cases) {
-    EXPECT_ERROR(loaded_like(float_layer(), folder, {.rules = changes}), "is quantised");
-    const LazyTensors changed{
-        {"x.weight", apply_rules(changes, Checkpoint(folder).tensors()).at("x.weight")}};
+    EXPECT_TRUE(identical(loaded_like(float_layer(), folder, {.rules = changes}).at("x.weight"),
+                          torch::full({8, 8}, 192.0) * small_scale()));
+    const LazyTensors changed{{"x.weight", apply_rules(changes, codes).at("x.weight")}};
     EXPECT_ERROR(save_tensors(changed, TempFolder(), {.dtype = at::kFloat}), "is quantised");
     EXPECT_ERROR(save_tensors(changed, TempFolder()), "with no scale");
   }
   const TempFolder renamed;
-  save_tensors(apply_rules({rules::rename("y.*", "x.*")}, Checkpoint(folder).tensors()), renamed);
-  EXPECT_TRUE(identical(load_state_dict(renamed).at("x.weight"), fp8_codes()));
+  save_tensors(apply_rules({rules::rename("y.*", "x.*")}, codes), renamed);
+  EXPECT_TRUE(
+      identical(load_state_dict(renamed, {.keep_codes = true}).at("x.weight"), fp8_codes()));
 }
 
 TEST(Quantised, AModelThatDeclaresCodesAndScalesGetsThemRaw) {

@@ -46,6 +46,25 @@ TEST(Commands, ConvertQuantisesIntoAGgufFile) {
                   .refused("q8_0 and q4_k"));
 }
 
+TEST(Commands, AQuantisedCheckpointIsShownPackedAndConvertedToItsValues) {
+  const fs::path source = fixture("schemes/gptq");
+  const auto weight =
+      Command({"bigtorch", "inspect", source, "--json"}).json()["tensors"]["x.weight"];
+  EXPECT_EQ(weight["dtype"], "GPTQ int4");
+  EXPECT_EQ(weight["shape"], nlohmann::json({32, 64}));
+  EXPECT_EQ(weight["bytes"], 32 * (32 + 4 * 3));
+  EXPECT_EQ(Command({"bigtorch", "plan", source, "--json"}).json()["bytes"]["cpu"],
+            weight["bytes"]);
+  const TempFolder values;
+  EXPECT_TRUE(Command({"bigtorch", "convert", source, values.path, "--dtype", "fp16"})
+                  .shows("--keep-codes"));
+  EXPECT_TRUE(identical(load_state_dict(values), load_state_dict(source / "values")));
+  const TempFolder codes;
+  EXPECT_TRUE(
+      Command({"bigtorch", "convert", source, codes.path, "--keep-codes"}).shows("4 tensors"));
+  EXPECT_TRUE(identical(load_state_dict(codes), load_state_dict(source, {.keep_codes = true})));
+}
+
 TEST(Commands, Plan) {
   const auto json = Command({"bigtorch", "plan", fixture("tiny_llama"), "--max-memory",
                              "0=12kB,cpu=5kB", "--json"})
@@ -73,8 +92,7 @@ TEST(Commands, Convert) {
 TEST(Commands, ConvertWritesNoPartOrCodesAsIfTheyWereTheWeights) {
   const TempFolder in;
   const TempFolder out;
-  in.save(
-      {{"x.weight", torch::ones({2, 2}).to(at::kFloat8_e4m3fn)}, {"x.scale", torch::ones({1})}});
+  in.save({{"x.weight", torch::ones({2, 2}).to(at::kFloat8_e4m3fn)}, {"x.w_s", torch::ones({1})}});
   EXPECT_TRUE(
       Command({"bigtorch", "convert", in.path, out.path, "--dtype", "bf16"}).refused("quantised"));
   const std::string shard = fixture("tiny_llama/model-00001-of-00003.safetensors");

@@ -26,6 +26,9 @@ struct CheckpointOptions {
   bool keep_gguf_names = false;
   /// Whether one shard may be opened without the others.
   bool allow_partial = false;
+  /// Lists the codes and scales of a quantised weight as the file's own tensors, in place of its
+  /// values. A GGUF file has no such tensors.
+  bool keep_codes = false;
 };
 
 /// The tensors of a checkpoint, listed from its headers alone and read on demand.

@@ -15,7 +15,7 @@ namespace bigtorch {
 struct SaveOptions {
   /// The most tensor data in one file, unless one tensor is larger.
   ByteSize max_shard_size = 5'000'000'000;
-  /// For floating-point tensors, and an error if some are quantised. Default: each keeps its own.
+  /// For floating-point tensors, and an error if some are codes. Default: each keeps its own.
   std::optional<at::ScalarType> dtype{};
   Progress progress{};
 };

@@ -23,8 +23,7 @@ namespace bigtorch::detail {
 [[nodiscard]] inline std::string explain_composite(const CompositeWeight& weight) {
   return weight.describe() +
          (weight.kind == CompositeWeight::Kind::kQuantised
-              ? ". That scheme is not decoded: load a checkpoint that is not quantised, or a model "
-                "that declares the codes and the scales."
+              ? ". A model that declares the codes and all the scales gets them as they are."
               : ". The weight is computed from these: make it a plain one in Python before saving "
                 "(remove_weight_norm, remove_spectral_norm, remove_parametrizations or "
                 "prune.remove), or load a model that declares them.");

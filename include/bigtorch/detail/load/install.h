@@ -79,7 +79,7 @@ class Installer {
 
   [[nodiscard]] Shape strides_for(int owner) const {
     const bool packed = kept_[owner] && kept_[owner]->is_packed();
-    return packed ? dense_strides(tree_[owner].sizes) : kept_strides(tree_[owner].tensor);
+    return packed ? kept_[owner]->strides() : kept_strides(tree_[owner].tensor);
   }
 
   /// Moves the stored weight to `kept_`, so that nothing else holds the old data.

@@ -60,6 +60,7 @@ class Matcher {
   [[nodiscard]] bool is_ambiguous() const { return prefix_.rules_that_fit.size() > 1; }
   [[nodiscard]] bool adds_prefix() const { return !prefix_.change.in_model.empty(); }
   [[nodiscard]] std::size_t names_found() const { return used_.size(); }
+  [[nodiscard]] const std::vector<const LazyTensor*>& used() const { return used_; }
   [[nodiscard]] std::size_t idle_rules() const { return file_.idle_rules.size(); }
 
   [[nodiscard]] bool has_same_sources(const Matcher& other) const {

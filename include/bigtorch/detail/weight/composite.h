@@ -6,7 +6,8 @@
 // weight_norm's direction with its length. The main tensor often has the weight's name or shape, so
 // it would load without complaint and give wrong values. Such groups are recognised under the
 // file's own names, and each piece of their tensors gets a mark. Rules copy pieces, so the marks
-// survive every rename, split and concatenation.
+// survive every rename, split and concatenation. A quantised weight whose scheme is known is then
+// replaced by its values, unless the model or the caller wants the codes.
 
 #include <cstdint>
 #include <memory>
@@ -27,11 +28,14 @@ struct CompositeWeight {
   std::string name{};
   /// The file's keys. The first is the main tensor, which means nothing without the others.
   std::vector<std::string> keys{};
+  /// Why its values cannot be computed, if that was tried.
+  std::string obstacle{};
 
   /// A clause for an error message.
   [[nodiscard]] std::string describe() const {
     return text("'", name, kind == Kind::kQuantised ? "' is quantised (" : "' is reparametrised (",
-                scheme, ") and stored as ", join(keys));
+                scheme, ") and stored as ", join(keys),
+                obstacle.empty() ? "" : ". It is not decoded, since " + obstacle);
   }
 };
 

@@ -41,18 +41,28 @@ class DecodedSource final : public ByteSource {
   }
 
   void read(std::int64_t offset, std::span<std::byte> out) const override {
+    if (out.empty()) return;
     const c10::InferenceMode no_autograd;
     const Unintercepted plain;
     const std::int64_t row_bytes = weight_.row_bytes();
     const std::int64_t step = std::max<std::int64_t>(kStepBytes / row_bytes, 1);
     const std::int64_t end = round_up(offset + std::ssize(out), row_bytes) / row_bytes;
-    for (std::int64_t row = offset / row_bytes; row < end; row += step) {
-      const at::Tensor values = decode({row, std::min(row + step, end)});
-      const auto bytes =
-          bytes_of(values.storage()).subspan(std::max<std::int64_t>(offset - row * row_bytes, 0));
-      const std::size_t count = std::min(bytes.size(), out.size());
-      std::memcpy(out.data(), bytes.data(), count);
-      out = out.subspan(count);
+    // Packed rows are small, and some are costly to find in their file, so more are read at once.
+    const std::int64_t batch =
+        weight_.is_packed() ? step * (256 * kKiB / weight_.bytes({0, std::min(step, end)}) + 1)
+                            : step;
+    for (std::int64_t first = offset / row_bytes; first < end; first += batch) {
+      const StoredRows stored = read_rows({first, std::min(first + batch, end)});
+      for (std::int64_t row = first; row < stored.rows.end; row += step) {
+        const RowRange rows{row, std::min(row + step, end)};
+        const at::Tensor values = at::empty({rows.size(), weight_.row_length}, weight_.dtype);
+        weight_.codec->decode(batch == step ? stored : weight_.codec->narrow(stored, rows), values);
+        const auto bytes =
+            bytes_of(values.storage()).subspan(std::max<std::int64_t>(offset - row * row_bytes, 0));
+        const std::size_t count = std::min(bytes.size(), out.size());
+        std::memcpy(out.data(), bytes.data(), count);
+        out = out.subspan(count);
+      }
     }
   }
 
@@ -60,14 +70,12 @@ class DecodedSource final : public ByteSource {
   /// So few values at a time that the temporary memory of all readers stays small.
   static constexpr std::int64_t kStepBytes = 120 * kKiB;
 
-  [[nodiscard]] at::Tensor decode(RowRange rows) const {
-    const StoredRows stored = allocate_rows(weight_, rows);
+  [[nodiscard]] StoredRows read_rows(RowRange rows) const {
+    StoredRows stored = allocate_rows(weight_, rows);
     std::vector<Transfer> transfers;
     add_transfers(weight_, stored, transfers);
     for (const Transfer& transfer : transfers) transfer_now(transfer, name_);
-    at::Tensor values = at::empty({rows.size(), weight_.row_length}, weight_.dtype);
-    weight_.codec->decode(stored, values);
-    return values;
+    return stored;
   }
 
   StoredWeight weight_;
@@ -78,7 +86,8 @@ class DecodedSource final : public ByteSource {
 [[nodiscard]] inline Part values_of(const StoredWeight& weight, const std::string& name) {
   if (!weight.codec) return weight.parts[0];
   const auto source = std::make_shared<DecodedSource>(weight, name);
-  return {{weight.dtype, {.file = source, .sizes = weight.sizes}}, weight.dtype};
+  return {{weight.dtype, {.file = source, .sizes = weight.sizes, .strides = weight.strides()}},
+          weight.dtype};
 }
 
 /// The part's values, cast to `dtype`. Casts never merge, since each may round.

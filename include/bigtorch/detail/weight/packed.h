@@ -43,7 +43,7 @@ namespace bigtorch::detail {
 }
 
 /// The stored form of a tensor whose values all come from whole rows of packed weights.
-[[nodiscard]] inline std::optional<StoredWeight> packed_weight(const LazyTensor& tensor) {
+[[nodiscard]] inline std::optional<StoredWeight> packed_rows(const LazyTensor& tensor) {
   std::vector<RowRun> runs;
   const Shape strides = dense_strides(tensor.sizes());
   for (const Piece& piece : tensor.pieces()) {
@@ -55,6 +55,7 @@ namespace bigtorch::detail {
   });
   StoredWeight weight = *runs[0].from;
   weight.sizes.assign(tensor.sizes().begin(), tensor.sizes().end());
+  weight.is_transposed = false;
   if (runs.size() == 1 && runs[0].rows == runs[0].from->all_rows()) return weight;
   const auto is_alike = [&](const RowRun& run) { return run.from->codec == weight.codec; };
   if (weight.codec->rows_stand_alone() && std::all_of(runs.begin(), runs.end(), is_alike)) {
@@ -70,6 +71,19 @@ namespace bigtorch::detail {
   weight.parts.clear();
   for (const RowRun& run : runs) codec->append(run, weight.parts);
   weight.codec = codec;
+  return weight;
+}
+
+/// The same, and also for a tensor that its scheme stores transposed.
+[[nodiscard]] inline std::optional<StoredWeight> packed_weight(const LazyTensor& tensor) {
+  std::optional<StoredWeight> weight = packed_rows(tensor);
+  if (weight || tensor.pieces().empty()) return weight;
+  const auto* source = dynamic_cast<const DecodedSource*>(tensor.pieces()[0].file.get());
+  if (source == nullptr || !source->weight().is_transposed) return std::nullopt;
+  weight = packed_rows(tensor.transpose(-1, -2));
+  if (!weight) return std::nullopt;
+  weight->sizes.assign(tensor.sizes().begin(), tensor.sizes().end());
+  weight->is_transposed = true;
   return weight;
 }
 

@@ -55,6 +55,9 @@ struct StoredWeight {
   c10::SmallVector<Part, 1> parts{};
   /// Null if the one part is the values.
   std::shared_ptr<const Codec> codec{};
+  /// Whether the rows run along the last dimension but one, as in a tensor after `transpose(-1,
+  /// -2)`. Only a packed weight can be so.
+  bool is_transposed = false;
 
   /// The values of `source` as they are, or cast as they are read. A row is one index of the first
   /// dimension.
@@ -67,6 +70,16 @@ struct StoredWeight {
   }
 
   [[nodiscard]] bool is_packed() const { return codec && !codec->format().empty(); }
+
+  /// The strides of its values, if the rows lie one after another.
+  [[nodiscard]] Shape strides() const {
+    Shape result = dense_strides(sizes);
+    if (is_transposed) {
+      result[result.size() - 2] = 1;
+      result.back() = row_length;
+    }
+    return result;
+  }
 
   [[nodiscard]] RowRange all_rows() const {
     return {0, row_length == 0 ? 0 : c10::multiply_integers(sizes) / row_length};
