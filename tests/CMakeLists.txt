@@ -44,9 +44,19 @@ if(BIGTORCH_BUILD_EXAMPLES)
   endif()
 endif()
 
-gtest_discover_tests(bigtorch_tests DISCOVERY_TIMEOUT 120 TEST_FILTER "-Simulated*"
-                     PROPERTIES TIMEOUT 600)
-# The whole suite runs again with an accelerator present. The simulator displaces any real one, so it
-# gets processes of its own.
-gtest_discover_tests(bigtorch_tests DISCOVERY_TIMEOUT 120 TEST_PREFIX simulated. EXTRA_ARGS --simulate
-                     PROPERTIES LABELS simulated TIMEOUT 600)
+# The suite runs twice, the second time with an accelerator present. The simulator displaces any real
+# one, so it gets processes of its own.
+if(NOT CMAKE_CXX_FLAGS MATCHES "-fsanitize")
+  gtest_discover_tests(bigtorch_tests DISCOVERY_TIMEOUT 120 TEST_FILTER "-Simulated*" PROPERTIES TIMEOUT 600)
+  gtest_discover_tests(bigtorch_tests DISCOVERY_TIMEOUT 120 TEST_PREFIX simulated. EXTRA_ARGS --simulate
+                       PROPERTIES LABELS simulated TIMEOUT 600)
+  return()
+endif()
+
+# A process takes seconds to start under a sanitizer, so each runs many tests, and the simulator runs
+# only those that use it.
+foreach(shard RANGE 3)
+  add_test(NAME shard${shard} COMMAND bigtorch_tests --gtest_brief=1 --gtest_filter=-Simulated*)
+  set_tests_properties(shard${shard} PROPERTIES ENVIRONMENT "GTEST_TOTAL_SHARDS=4;GTEST_SHARD_INDEX=${shard}")
+endforeach()
+add_test(NAME simulated COMMAND bigtorch_tests --gtest_brief=1 --gtest_filter=Device*:Simulated* --simulate)

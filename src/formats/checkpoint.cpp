@@ -52,9 +52,10 @@ OpenedCheckpoint open_one_file(const FilePtr& file, const CheckpointOptions& opt
     opened.shards.push_back({opened.path, opened.contents.format, file->size()});
   }
   refuse_distributed(opened.path, opened.contents, /*is_indexed=*/false);
+  if (!options.key) return opened;
   // Scales may lie in another entry than their codes.
   opened.contents.tensors = mark_composite_weights(std::move(opened.contents.tensors));
-  if (options.key) opened.contents = select_entry(opened.contents, options.key, opened.path);
+  opened.contents = select_entry(opened.contents, options.key, opened.path);
   return opened;
 }
 

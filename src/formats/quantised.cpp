@@ -55,6 +55,8 @@ class ScaleFinder {
     }
   }
 
+  [[nodiscard]] bool has_codes() const { return !codes_below_top_.empty(); }
+
   /// The key of the codes that `name` is a scale of, or "".
   [[nodiscard]] std::string codes_for_scale(const std::string& name) const {
     if (!names_a_scale(name)) return "";
@@ -147,6 +149,7 @@ std::vector<CompositeWeight> find_quantised_weights(const LazyTensors& tensors) 
   std::map<std::string, std::vector<std::string>> named;
   std::map<std::string, std::vector<std::string>> unknown;
   for (const auto& [name, tensor] : tensors) {
+    if (!finder.has_codes() && !name.ends_with("absmax")) continue;
     if (const std::string codes = finder.codes_for_scale(name); !codes.empty()) {
       named[codes].push_back(name);
     } else if (const std::string matrix = finder.codes_for_unknown(name); !matrix.empty()) {

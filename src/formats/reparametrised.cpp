@@ -32,6 +32,7 @@ std::vector<CompositeWeight> find_reparametrised_weights(const LazyTensors& tens
   std::vector<CompositeWeight> weights;
   for (const auto& [name, tensor] : tensors) {
     for (const auto& [scheme, patterns] : forms) {
+      if (name.empty() || name.back() != patterns[0].back()) continue;
       const auto captures = match_pattern(patterns[0], name);
       if (!captures) continue;
       CompositeWeight weight{CompositeWeight::Kind::kReparametrised, scheme,

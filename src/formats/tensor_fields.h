@@ -42,8 +42,8 @@ inline void add_field(TensorFields& fields, const JsonPath& path, std::size_t de
 }
 
 template <class Map>
-[[nodiscard]] const auto& required(const Map& map, std::string_view key,
-                                   const TensorFields& fields, const std::string& origin) {
+[[nodiscard]] const auto& required(const Map& map, std::string_view key, const TensorFields& fields,
+                                   const std::string& origin) {
   const auto found = map.find(std::string(key));
   if (found == map.end())
     fail<CheckpointError>(origin, " gives no '", key, "' for '", fields.name, "'");

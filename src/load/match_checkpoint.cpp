@@ -59,9 +59,15 @@ KeptAsCodes declared_as_codes(const ModuleTree& tree, const LazyTensors& tensors
   return declared;
 }
 
-EntryAttempt try_entry(const ModuleTree& tree, const OpenedCheckpoint& opened,
-                       const std::string& key, const LoadOptions& options) {
-  FileContents entry = select_entry(opened.contents, key, opened.path);
+EntryAttempt try_entry(const ModuleTree& tree, OpenedCheckpoint& opened, const std::string& key,
+                       const LoadOptions& options) {
+  // A file without entries is tried only once, so its tensors need no copy.
+  FileContents& all = opened.contents;
+  FileContents entry = all.entries.empty() && key.empty()
+                           ? FileContents{.tensors = std::move(all.tensors),
+                                          .key = all.key,
+                                          .left_out = all.left_out}
+                           : select_entry(all, key, opened.path);
   std::string origin = opened.path;
   if (!entry.key.empty()) origin = text("the entry '", entry.key, "' of ", origin);
   if (!opened.missing_part.empty()) origin += " (a part, without " + opened.missing_part + ")";
@@ -122,14 +128,14 @@ EntryAttempt& nearest_entry(std::vector<EntryAttempt>& attempts) {
 
 Match match_checkpoint(const ModuleTree& tree, const CheckpointLocation& location,
                        const LoadOptions& options) {
-  const OpenedCheckpoint opened = open_checkpoint(location, {options.key, options.offload_folder});
+  OpenedCheckpoint opened = open_checkpoint(location, {options.key, options.offload_folder});
   std::vector<EntryAttempt> attempts;
   for (const std::string& key : keys_to_try(opened.contents))
     attempts.push_back(try_entry(tree, opened, key, options));
   const std::vector<EntryAttempt*> fitting = fitting_entries(attempts);
   if (fitting.empty() && !opened.contents.gguf.empty()) {
     // The model, or its rules, may use the names that the file stores.
-    const OpenedCheckpoint stored = open_checkpoint(location, {.keep_gguf_names = true});
+    OpenedCheckpoint stored = open_checkpoint(location, {.keep_gguf_names = true});
     const EntryAttempt attempt = try_entry(tree, stored, "", options);
     if (attempt.matcher && attempt.matcher->fits()) return attempt.matcher->finish(options.strict);
   }

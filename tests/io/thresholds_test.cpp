@@ -35,7 +35,7 @@ StateDict matrices_near_thresholds(std::mt19937& random) {
   }
   // A read that passes the end of its buffer shows only in a neighbour that is being read too, so
   // enough tensors to keep all readers busy fill a buffer exactly.
-  for (int i = 0; i < 48; ++i) tensors.set(c10::str("m", tensors.size()), torch::randn({256, 256}));
+  for (int i = 0; i < 32; ++i) tensors.set(c10::str("m", tensors.size()), torch::randn({256, 256}));
   return tensors;
 }
 

@@ -55,7 +55,7 @@ class LazyTensor {
 
   /// Refers to the tensor's data without copying it.
   explicit LazyTensor(const at::Tensor& tensor)
-      : LazyTensor(tensor.scalar_type(), piece_of(tensor.detach().resolve_conj().resolve_neg())) {}
+      : LazyTensor(tensor.scalar_type(), piece_of(tensor)) {}
 
   [[nodiscard]] at::ScalarType scalar_type() const { return dtype_; }
   [[nodiscard]] at::IntArrayRef sizes() const { return sizes_; }
@@ -188,7 +188,9 @@ class LazyTensor {
   LazyTensor(detail::Shape sizes, at::ScalarType dtype) : dtype_(dtype), sizes_(std::move(sizes)) {}
 
   static detail::Piece piece_of(const at::Tensor& tensor) {
-    return {.memory = tensor,
+    if (tensor.is_conj() || tensor.is_neg()) return piece_of(tensor.resolve_conj().resolve_neg());
+    // A handle of its own, since a load may point the caller's at other data.
+    return {.memory = detail::view_like(tensor, tensor.storage()),
             .offset = tensor.storage_offset() * tensor.element_size(),
             .sizes = {tensor.sizes().begin(), tensor.sizes().end()},
             .strides = {tensor.strides().begin(), tensor.strides().end()}};

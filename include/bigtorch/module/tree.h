@@ -109,7 +109,6 @@ class ModuleTree {
     if (node.tensor.defined()) {
       node.sizes.assign(node.tensor.sizes().begin(), node.tensor.sizes().end());
       node.dtype = node.tensor.scalar_type();
-      node.shares_storage = node.tensor.has_storage() && !node.tensor.storage().unique();
     }
     if (!node.is_module()) node.owner = index;
     int depth = 0;
@@ -201,7 +200,7 @@ class ModuleTree {
 
   /// A tie is the same storage seen the same way. Views of one flat buffer are not ties.
   void link_ties() {
-    std::vector<std::tuple<const c10::StorageImpl*, std::int64_t, int>> places;
+    std::vector<std::tuple<c10::StorageImpl*, std::int64_t, int>> places;
     for (int i = 0; i < size(); ++i) {
       const at::Tensor& tensor = nodes_[i].tensor;
       if (!tensor.defined()) continue;
@@ -212,6 +211,7 @@ class ModuleTree {
     std::sort(places.begin(), places.end());
     for (auto place = places.begin(); place != places.end(); ++place) {
       const auto [storage, offset, index] = *place;
+      nodes_[index].shares_storage = c10::raw::intrusive_ptr::use_count(storage) > 1;
       const auto shared_end = std::tuple(storage, offset, size());
       for (auto later = place + 1; later != places.end() && *later < shared_end; ++later) {
         Node& other = nodes_[std::get<int>(*later)];

@@ -12,11 +12,12 @@ namespace bigtorch::detail {
 /// The tensors whose memory a model's tensor keeps alive: itself, or its resident parts.
 [[nodiscard]] inline c10::SmallVector<at::Tensor, 1> data_held_by(const at::Tensor& tensor) {
   c10::SmallVector<at::Tensor, 1> data;
+  if (tensor.is_meta()) return data;
   if (is_placeholder(tensor)) {
     for (const Part& part : weight_of(tensor).stored->parts) {
       if (at::Tensor memory = part.source.in_memory(); memory.defined()) data.push_back(memory);
     }
-  } else if (!tensor.is_meta()) {
+  } else {
     data.push_back(tensor);
   }
   return data;
@@ -29,6 +30,7 @@ namespace bigtorch::detail {
   std::set<const Pool*> pools;
   for (const int node : nodes) {
     const at::Tensor& tensor = tree[node].tensor;
+    if (tensor.is_meta()) continue;
     for (const at::Tensor& data : data_held_by(tensor))
       bytes[data.device()] += static_cast<std::int64_t>(data.nbytes());
     if (is_placeholder(tensor)) pools.insert(weight_of(tensor).pool.get());

@@ -37,7 +37,8 @@ class Installer {
         plan_(std::move(plan)),
         options_(std::move(options)),
         streamed_(tree.size(), -1),
-        kept_(tree.size()) {
+        kept_(tree.size()),
+        values_(tree.size()) {
     for (int i = 0; i < std::ssize(plan_.streamed); ++i) streamed_[plan_.streamed[i].node] = i;
   }
 
@@ -67,6 +68,7 @@ class Installer {
       if (options_.dispatch && !node.is_module()) node.tensor.set_requires_grad(false);
     }
     kept_.clear();
+    values_.clear();
     flatten_recurrent_layers(tree_);
     return report;
   }
@@ -77,6 +79,10 @@ class Installer {
     return is_streamed(owner) && plan_.main.is_accelerator();
   }
 
+  [[nodiscard]] bool needs_placeholder(int owner) const {
+    return is_streamed(owner) || weights_[owner].compute_dtype || kept_[owner]->codec;
+  }
+
   [[nodiscard]] Shape strides_for(int owner) const {
     const bool packed = kept_[owner] && kept_[owner]->is_packed();
     return packed ? kept_[owner]->strides() : kept_strides(tree_[owner].tensor);
@@ -84,13 +90,10 @@ class Installer {
 
   /// Moves the stored weight to `kept_`, so that nothing else holds the old data.
   void put_in_memory_order(int owner) {
-    const StoredPtr stored = std::exchange(weights_[owner].stored, nullptr);
-    if (!stored) return;
-    const bool as_it_is = stored->is_packed() || tree_[owner].tensor.is_contiguous();
-    kept_[owner] = std::make_shared<StoredWeight>(
-        as_it_is ? *stored
-                 : StoredWeight::plain(to_memory_order(stored->parts[0].source, strides_for(owner)),
-                                       stored->dtype));
+    StoredPtr& stored = kept_[owner] = std::move(weights_[owner].stored);
+    if (!stored || stored->is_packed() || tree_[owner].tensor.is_contiguous()) return;
+    stored = std::make_shared<StoredWeight>(StoredWeight::plain(
+        to_memory_order(stored->parts[0].source, strides_for(owner)), stored->dtype));
   }
 
   /// Whether the data is already where and as the plan wants it.
@@ -142,7 +145,7 @@ class Installer {
     replace_groups(tree_, replacements);
   }
 
-  /// From now on, the parts of these tensors are in memory.
+  /// Brings the data of these tensors into memory.
   void read(const std::vector<int>& owners) {
     Ledger& ledger = pool_->readers().ledger();
     for (const int owner : unread_)
@@ -163,8 +166,13 @@ class Installer {
         Filler(requests, pool_->readers(), pool_->resident()).fill(options_.progress);
     auto tensor = tensors.begin();
     for (const int owner : owners) {
-      kept_[owner] = std::make_shared<StoredWeight>(*kept_[owner]);
-      for (Part& part : kept_[owner]->parts) part.source = LazyTensor(*tensor++);
+      if (!needs_placeholder(owner)) {
+        values_[owner] = *tensor++;
+        continue;
+      }
+      const auto resident = std::make_shared<StoredWeight>(*kept_[owner]);
+      for (Part& part : resident->parts) part.source = LazyTensor(*tensor++);
+      kept_[owner] = resident;
     }
   }
 
@@ -201,22 +209,21 @@ class Installer {
     const auto& node = tree_[owner];
     const Placement& place = plan_.placement[owner];
     if (!kept_[owner] || (place.is_disk() && !is_streamed(owner))) return empty_for(owner);
-    if (is_streamed(owner) || weights_[owner].compute_dtype || kept_[owner]->codec) {
+    if (needs_placeholder(owner)) {
       const auto weight = std::make_shared<Offloaded>();
       weight->pool = pool_;
       weight->device = (is_streamed(owner) ? plan_.main : place).device();
       if (is_streamed(owner)) weight->streamed = &(*in_window_)[streamed_[owner]];
-      weight->op_elements = cost_of(tree_, owner, nullptr, true, {}).elements;
+      weight->op_elements = is_streamed(owner) ? weight->streamed->cost.elements
+                                               : cost_of(tree_, owner, nullptr, true, {}).elements;
       at::Tensor placeholder = without_data(owner, weight, weight->device);
       weight->prepare();
       return placeholder;
     }
-    const at::Tensor data = kept_[owner]->parts[0].source.in_memory();
-    const at::Tensor value =
-        data.defined()
-            ? view_of(data.storage(), data.scalar_type(), node.sizes, strides_for(owner),
-                      data.storage_offset())
-            : at::empty(node.sizes, at::TensorOptions(kept_[owner]->dtype).device(place.device()));
+    const at::Tensor data =
+        values_[owner].defined() ? values_[owner] : kept_[owner]->parts[0].source.in_memory();
+    const at::Tensor value = view_of(data.storage(), data.scalar_type(), node.sizes,
+                                     strides_for(owner), data.storage_offset());
     if (!options_.dispatch || value.is_cpu()) return value;
     if (node.is_parameter()) return anchored(value);
     mark(value);
@@ -231,7 +238,9 @@ class Installer {
   /// By node: its position among the plan's streamed weights, or -1.
   std::vector<int> streamed_;
   /// By node: its data, in the order of its memory.
-  std::vector<std::shared_ptr<StoredWeight>> kept_;
+  std::vector<StoredPtr> kept_;
+  /// By node: the tensor that was read for it, if the model gets that itself.
+  std::vector<at::Tensor> values_;
   /// The tensors whose present memory is not reused, and those with data that needs no reading.
   std::vector<int> leaving_;
   std::vector<int> unread_;
