@@ -14,7 +14,7 @@ inline StateDict linear_weights() {
 
 /// A module with one parameter of zeros for each tensor, under the same dotted name.
 inline ModulePtr model_like(const StateDict& tensors) {
-  const auto root = std::make_shared<nn::Module>();
+  auto root = std::make_shared<nn::Module>();
   for (const auto& [name, tensor] : tensors) {
     ModulePtr module = root;
     std::size_t start = 0;

@@ -236,7 +236,7 @@ TEST(StaleTensors, ABufferFromAnEarlierFileDoesNotPassForTheConstructors) {
   const at::Tensor computed = torch::full({8}, 0.5);
   const StateDict lacking{{"w", torch::ones({4})}};
   const auto after_loading = [&](const at::Tensor& buffer) {
-    const ModulePtr model = init_empty_weights([] {
+    ModulePtr model = init_empty_weights([] {
       return group({}, {{"w", torch::ones({4})}}, {{"b", torch::full({8}, 0.5)}});
     });
     load_checkpoint_and_dispatch(model,

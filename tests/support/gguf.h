@@ -55,7 +55,7 @@ class GgufBuilder {
                       std::optional<std::uint64_t> offset = {}) {
     ++tensors_;
     records_ += counted(name) + raw(static_cast<std::uint32_t>(sizes.size()));
-    for (auto size = sizes.rbegin(); size != sizes.rend(); ++size) records_ += raw(*size);
+    for (std::size_t i = sizes.size(); i > 0; --i) records_ += raw(sizes[i - 1]);
     records_ += raw(type) + raw(offset.value_or(data_.size()));
     data_ += padded(bytes ? *bytes : random_blocks(type, c10::multiply_integers(sizes)));
     return *this;

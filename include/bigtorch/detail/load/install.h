@@ -55,6 +55,7 @@ class Installer {
     open_window();
 
     std::vector<Replacement> replacements;
+    replacements.reserve(owners_.size());
     for (const int owner : owners_) {
       const bool away = is_streamed(owner) || plan_.placement[owner].is_disk();
       (away ? report.streamed_bytes : report.resident_bytes) += tree_[owner].bytes();

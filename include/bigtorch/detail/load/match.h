@@ -92,6 +92,7 @@ class Matcher {
                            .missing_keys = missing_keys_,
                            .kept_buffers = kept_buffers_,
                            .prefix_change = prefix_.change.describe()}};
+    match.sources.reserve(sources_.size());
     for (const LazyTensor* source : sources_)
       match.sources.push_back(source != nullptr ? std::optional(*source) : std::nullopt);
     return match;
@@ -154,10 +155,11 @@ class Matcher {
   }
 
   [[nodiscard]] std::vector<std::string> unused_keys() const {
-    const std::unordered_set<const LazyTensor*> used(used_.begin(), used_.end());
+    std::vector<const LazyTensor*> used = used_;
+    std::sort(used.begin(), used.end());
     std::vector<std::string> keys;
     for (const auto& [key, tensor] : file_.tensors) {
-      if (!used.contains(&tensor)) keys.push_back(key);
+      if (!std::binary_search(used.begin(), used.end(), &tensor)) keys.push_back(key);
     }
     return keys;
   }

@@ -290,13 +290,31 @@ class ResidencyPlanner {
   std::int64_t scratch_ = 0;
 };
 
+/// The map that clean_device_map would make of one entry for each tensor.
 [[nodiscard]] inline DeviceMap device_map_of(const ModuleTree& tree,
                                              const std::vector<Placement>& placement) {
-  DeviceMap map;
-  for (int i = 0; i < tree.size(); ++i) {
-    if (!tree[i].is_module()) map.set(tree[i].name, placement[i]);
+  struct Below {
+    int tensors = 0;
+    const Placement* first = nullptr;
+    bool agree = true;
+  };
+  std::vector<Below> below(tree.size());
+  for (int i = tree.size() - 1; i > 0; --i) {
+    if (!tree[i].is_module()) below[i] = {1, &placement[i]};
+    if (below[i].tensors == 0) continue;
+    Below& parent = below[tree[i].parent];
+    parent.agree =
+        parent.agree && below[i].agree && (parent.tensors == 0 || *parent.first == *below[i].first);
+    parent.tensors += below[i].tensors;
+    parent.first = below[i].first;
   }
-  return clean_device_map(map);
+  DeviceMap map;
+  for (int i = 0; i < tree.size();) {
+    const bool merges = !tree[i].is_module() || (below[i].agree && below[i].tensors > 1);
+    if (merges) map.set(tree[i].name, *below[i].first);
+    i = merges ? tree[i].end : i + 1;
+  }
+  return map;
 }
 
 }  // namespace bigtorch::detail
