@@ -140,8 +140,8 @@ GgufRecord read_gguf_record(GgufReader& reader) {
   const auto dims = reader.number<std::uint32_t>();
   if (dims > kMostDims) reader.refuse("more than ", kMostDims, " dimensions");
   record.sizes.resize(dims);
-  for (auto size = record.sizes.rbegin(); size != record.sizes.rend(); ++size)
-    *size = reader.number<std::int64_t>();
+  std::generate(record.sizes.rbegin(), record.sizes.rend(),
+                [&] { return reader.number<std::int64_t>(); });
   record.type = reader.number<std::uint32_t>();
   record.offset = reader.number<std::uint64_t>();
   return record;

@@ -117,8 +117,8 @@ Outgoing put_gguf_record(GgufEncoder& header, const std::string& name, const Laz
   const std::optional<Blocks> blocks = quantizer ? quantizer->blocks(tensor, name) : std::nullopt;
   header.put(name);
   header.put(static_cast<std::uint32_t>(tensor.dim()));
-  for (auto size = tensor.sizes().rbegin(); size != tensor.sizes().rend(); ++size)
-    header.put(*size);
+  std::for_each(tensor.sizes().rbegin(), tensor.sizes().rend(),
+                [&](std::int64_t size) { header.put(size); });
   header.put(blocks ? blocks->type.number : gguf_type_of(name, tensor.scalar_type()));
   header.put(offset);
   const LazyTensor& data = blocks ? blocks->bytes : tensor;

@@ -82,9 +82,9 @@ class Recorder {
 
   [[nodiscard]] std::shared_ptr<DeferredOp> record(const Call& call, Stack arguments,
                                                    c10::Device device) {
-    for (std::size_t i = 0; i < arguments.size(); ++i) {
+    for (c10::IValue& argument : arguments) {
       // A device without an index means the current one, which may change.
-      if (arguments[i].isDevice()) arguments[i] = with_index(arguments[i].toDevice());
+      if (argument.isDevice()) argument = with_index(argument.toDevice());
     }
     return std::make_shared<DeferredOp>(call.op(), std::move(arguments),
                                         random_.take(call, device));

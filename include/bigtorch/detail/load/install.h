@@ -223,8 +223,8 @@ class Installer {
     }
     const at::Tensor data =
         values_[owner].defined() ? values_[owner] : kept_[owner]->parts[0].source.in_memory();
-    const at::Tensor value = view_of(data.storage(), data.scalar_type(), node.sizes,
-                                     strides_for(owner), data.storage_offset());
+    at::Tensor value = view_of(data.storage(), data.scalar_type(), node.sizes, strides_for(owner),
+                               data.storage_offset());
     if (!options_.dispatch || value.is_cpu()) return value;
     if (node.is_parameter()) return anchored(value);
     mark(value);
