@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "kernels/cpu.h"
+#include "kernels/fused.h"
 
 namespace bigtorch::detail::kernels {
 namespace {
@@ -110,6 +111,7 @@ bool multiply(const ScaledRows& rows, const float* input, std::int64_t input_row
               ParallelFor parallel) {
   constexpr std::int64_t kFewRows = 16;
   if (input_rows > kFewRows) return false;
+  if (multiply_fused(rows, input, input_rows, out, parallel)) return true;
   parallel(rows.count, rows_for_thread(rows), [&](std::int64_t begin, std::int64_t end) {
     RowDecoder decoder(rows);
     std::vector<float> values(rows.length);

@@ -7,6 +7,7 @@
 #include <cmath>
 
 #include "bigtorch/detail/weight/decoded_source.h"
+#include "kernels/fused.h"
 #include "weight/cpu_kernels.h"
 
 namespace bigtorch::detail {
@@ -40,7 +41,7 @@ class FloatRows {
     if (dtype_ == at::kFloat) {
       std::copy_n(start<float>(row), length_, out);
     } else if (dtype_ == at::kHalf) {
-      std::copy_n(start<at::Half>(row), length_, out);
+      kernels::widen_halves(start<std::uint16_t>(row), length_, out);
     } else if (dtype_ == at::kBFloat16) {
       std::copy_n(start<at::BFloat16>(row), length_, out);
     } else {
@@ -132,6 +133,8 @@ class ScaledCodec final : public Codec {
                                     const StoredRows& stored) const override {
     if (!input.is_cpu()) return {};
     const kernels::ScaledRows rows = rows_of(stored);
+    // The integer kernels unpack a row once, which pays only if it meets several rows of input.
+    if (input.size(0) <= 4 && kernels::has_fused_product(rows)) return multiply_on_cpu(input, rows);
     const at::Tensor result = multiply_as_integers(input, rows);
     return result.defined() ? result : multiply_on_cpu(input, rows);
   }

@@ -2,6 +2,7 @@
 
 #include "formats/traps.h"
 #include "support/devices.h"
+#include "support/instruction_sets.h"
 
 namespace bigtorch {
 namespace {
@@ -74,6 +75,13 @@ void expect_refused(const StateDict& tensors, const std::string& config, const s
   EXPECT_ERROR_OF(CheckpointError, load_state_dict(folder, {.dtype = at::kFloat}), key, cause);
 }
 
+/// A model on the CPU whose parameters are the packed form of `values`.
+ModulePtr packed_model(const fs::path& folder, const StateDict& values) {
+  ModulePtr model = model_like(values);
+  load_checkpoint_and_dispatch(model, folder, on_cpu());
+  return model;
+}
+
 StateDict codes_with(const std::string& name, const std::string& key, const at::Tensor& value) {
   StateDict tensors;
   for (const auto& [other, tensor] : codes_of(name)) {
@@ -112,6 +120,49 @@ TEST_P(Scheme, GivesTheReferencesValuesAndStaysPacked) {
 
   const StateDict codes = codes_of(GetParam());
   EXPECT_TRUE(identical(loaded_like(codes, folder), codes));
+}
+
+TEST_P(Scheme, EachInstructionSetMultipliesAsTheDecodedValuesDo) {
+  torch::manual_seed(0);
+  const StateDict values = load_state_dict(scheme(GetParam()));
+  const ModulePtr model = packed_model(scheme(GetParam()), values);
+  const auto matrix = [](const at::Tensor& w) {
+    const at::Tensor last = w.dim() == 3 ? w[-1] : w;
+    return std::string(GetParam()) == "mxfp4" ? last.t() : last;
+  };
+  const at::Tensor expected = matrix(values.begin()->second).to(at::kDouble);
+  for_each_instruction_set([&](bool /*has_vectors*/) {
+    for (const auto& [rows, size] : {std::pair(1, 1.0), {4, 1.0}, {7, 1.0}, {1, 1e30}}) {
+      const at::Tensor input = (torch::randn({rows, expected.size(1)}) + 1) * size;
+      const at::Tensor got = torch::linear(input, matrix(model->parameters()[0]));
+      EXPECT_LT(relative_norm(got, torch::linear(input.to(at::kDouble), expected)), 1e-4) << rows;
+    }
+  });
+}
+
+TEST(Schemes, AProductSeesEveryFp8CodeAsLibTorchDoes) {
+  // Each row has one code among zeros, so only the rows of the two NaN codes give a NaN.
+  const at::Tensor codes =
+      torch::arange(256, at::kInt).diag().to(at::kByte).view(at::kFloat8_e4m3fn);
+  const SchemeFolder folder({{"x.weight", codes}, {"x.weight_scale", torch::full({1}, 3.0)}}, "");
+  const at::Tensor values = codes.to(at::kFloat) * 3;
+  const ModulePtr model = packed_model(folder, {{"x.weight", values}});
+  const at::Tensor input = torch::arange(1, 257, at::kFloat).view({1, 256});
+  for_each_instruction_set([&](bool /*has_vectors*/) {
+    EXPECT_TRUE(torch::linear(input, model->parameters()[0])
+                    .allclose(input * values.diag(), 0, 0, /*equal_nan=*/true));
+  });
+}
+
+TEST(Schemes, EveryFp16ScaleIsReadExactly) {
+  const at::Tensor scales =
+      torch::arange(-32768, 32768, at::kShort).view(at::kHalf).view({256, 256});
+  const at::Tensor ones = torch::ones({256, 256}).to(at::kFloat8_e4m3fn);
+  const SchemeFolder folder(
+      {{"x.weight", ones}, {"x.weight_scale_inv", scales}},
+      R"({"quantization_config": {"quant_method": "fp8", "weight_block_size": [1, 1]}})");
+  const at::Tensor values = load_state_dict(folder).at("x.weight");
+  EXPECT_TRUE(values.allclose(scales.to(at::kFloat), 0, 0, /*equal_nan=*/true));
 }
 
 TEST(Schemes, LargeWeightsAreReadAndStreamedInBlocks) {

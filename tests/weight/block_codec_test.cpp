@@ -1,7 +1,6 @@
-#include <hwy/targets.h>
-
 #include "bigtorch/detail/weight/packed.h"
 #include "support/gguf.h"
+#include "support/instruction_sets.h"
 
 namespace bigtorch {
 namespace {
@@ -35,19 +34,6 @@ struct BlockWeight {
   detail::StoredRows stored;
   at::Tensor values;
 };
-
-/// Runs `check` with the kernels of each instruction set that this CPU has.
-void for_each_instruction_set(const std::function<void(bool has_vectors)>& check) {
-  constexpr std::int64_t kVectorTargets = HWY_AVX2 | HWY_SSE4 | HWY_NEON;
-  const std::int64_t supported = hwy::SupportedTargets();
-  for (const std::int64_t target : {HWY_AVX2, HWY_SSE4, HWY_NEON, 0LL}) {
-    if ((supported & target) != target) continue;
-    SCOPED_TRACE(target);
-    hwy::DisableTargets(kVectorTargets & ~target);
-    check(target != 0);
-  }
-  hwy::DisableTargets(0);
-}
 
 TEST(BlockCodec, EachInstructionSetDecodesAsTheGgufPackage) {
   // Without vectors, the decoder is the one that the CUDA kernels use.

@@ -1,0 +1,24 @@
+#pragma once
+
+#include <gtest/gtest.h>
+#include <hwy/targets.h>
+
+#include <cstdint>
+#include <functional>
+
+namespace bigtorch {
+
+/// Runs `check` with the kernels of each instruction set that this CPU has.
+inline void for_each_instruction_set(const std::function<void(bool has_vectors)>& check) {
+  constexpr std::int64_t kVectorTargets = HWY_AVX2 | HWY_SSE4 | HWY_NEON;
+  const std::int64_t supported = hwy::SupportedTargets();
+  for (const std::int64_t target : {HWY_AVX2, HWY_SSE4, HWY_NEON, 0LL}) {
+    if ((supported & target) != target) continue;
+    SCOPED_TRACE(target);
+    hwy::DisableTargets(kVectorTargets & ~target);
+    check(target != 0);
+  }
+  hwy::DisableTargets(0);
+}
+
+}  // namespace bigtorch
