@@ -98,6 +98,32 @@ TEST(RealMemory, SixteenThreadsShareTheScratchMemory) {
   EXPECT_LE(growth(converting), 24 * kOneMiB + kAllowance + 16 * kOneMiB);
 }
 
+TEST(RealMemory, AutocastTakesOneConvertedWeightForAllThreads) {
+  SKIP_IF_SANITIZED();
+  at::set_num_threads(1);
+  SavedMlp saved(2048, 3);
+  const auto run = [&] {
+    nn::Sequential model = saved.load(within(40 * kOneMiB));
+    run_on_threads(8, [&] { autocast(model, at::kCPU, at::kBFloat16)->forward(saved.input[0]); });
+  };
+  run();
+  EXPECT_LE(memory_growth(run), 48 * kOneMiB + kAllowance);
+}
+
+TEST(RealMemory, ManyCastsOfAModelCostWhatOneDoes) {
+  SKIP_IF_SANITIZED();
+  SavedMlp saved(256, 1);
+  nn::Sequential model = saved.load(on_disk());
+  for (nn::Sequential each : {model, saved.reference}) {
+    for (int round = 0; round < 200; ++round) {
+      for (const auto dtype : {at::kDouble, at::kBFloat16, at::kFloat}) each->to(dtype);
+    }
+  }
+  const at::Tensor expected = saved.reference->forward(saved.input);
+  EXPECT_LE(memory_growth([&] { EXPECT_TRUE(identical(model->forward(saved.input), expected)); }),
+            kAllowance);
+}
+
 TEST(RealMemory, ACopyTakesNoMoreThanItsResult) {
   SKIP_IF_SANITIZED();
   const at::Tensor values = torch::ones({4096, 4096});

@@ -104,6 +104,32 @@ TEST(FastPaths, OtherFormsOfProductGoByBlocksToo) {
   });
 }
 
+TEST(FastPaths, AutocastAppliesToTheSameOpsAsForAnOrdinaryWeight) {
+  at::autocast::set_autocast_enabled(at::kCPU, true);
+  for_each_weight({at::kFloat}, [](const at::Tensor& weight, const at::Tensor& plain) {
+    const at::Tensor x = whole_numbers({5, 64}, at::kFloat);
+    const at::Tensor b = whole_numbers({96}, at::kFloat);
+    expect_same_outputs({OP(torch::linear(x, w, b), torch::linalg_matmul(x, w.t())),
+                         OP(w.mv(x[0] * 1001), torch::addmv(b, w, x[0] * 1001))},
+                        weight, plain);
+  });
+  at::autocast::set_autocast_enabled(at::kCPU, false);
+}
+
+TEST(FastPaths, AnFp16ProductOverflowsOnlyIfItsResultDoes) {
+  at::Tensor plain = torch::full({512, 64}, 256, at::kHalf);
+  plain.slice(0, 256).neg_();
+  const at::Tensor x = torch::full({1, 512}, 64, at::kHalf);
+  expect_same_outputs({OP(x.mm(w), torch::addmm(x, x.slice(1, 0, 64), w.t(), 0, 1.0 / 64))},
+                      loaded_weight(plain, within(60'000)), plain);
+}
+
+TEST(FastPaths, AProductOfTwoOffloadedOperandsGoesByBlocksOfTheLarger) {
+  for_each_weight({at::kFloat}, [](const at::Tensor& weight, const at::Tensor& plain) {
+    expect_same_outputs({OP(torch::linear(w[3], w), w.mv(w[5]))}, weight, plain);
+  });
+}
+
 TEST(FastPaths, AProductRefusesWhatThePlainOpRefuses) {
   const at::Tensor w = loaded_weight(torch::ones({8, 8}, at::kHalf),
                                      {.device_map = {{"", "cpu"}}, .compute_dtype = at::kFloat});

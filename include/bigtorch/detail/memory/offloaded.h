@@ -72,11 +72,14 @@ struct Offloaded : Hollow {
     result->op_elements = op_elements;
     result->prepare();
     // The plan knew nothing of this cast, so it left no room for its values.
-    const std::int64_t whole = op_elements * dtype_byte_size(dtype);
-    const std::int64_t block = std::max(kDecodedBlockBytes, result->readable.row_bytes());
-    const bool runs_whole = fits_window(readable.all_rows());
+    const bool by_blocks = !fits_window(readable.all_rows()) ||
+                           (sizes.size() == 2 && (compute_dtype || readable.is_packed()));
+    const std::int64_t element = dtype_byte_size(dtype);
+    const std::int64_t block = std::max(std::min(window_block() * element, kDecodedBlockBytes),
+                                        3 * result->readable.row_bytes());
+    const std::int64_t whole = op_elements * element;
     pool->scratch().make_room(device,
-                              decoding_footprint(runs_whole ? whole : std::min(whole, block)));
+                              decoding_footprint(by_blocks ? std::min(whole, block) : whole));
     return result;
   }
 };

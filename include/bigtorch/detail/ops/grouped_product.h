@@ -2,13 +2,15 @@
 
 #include <ATen/ops/zeros.h>
 
-#include "bigtorch/detail/ops/copy.h"
+#include "bigtorch/detail/ops/autocast.h"
 
 namespace bigtorch::detail {
 
 /// For `_grouped_mm` of tokens and stacked experts, where `offs` has the end of each expert's
 /// tokens. It becomes one product for each expert that has tokens, so no other expert is read.
 inline bool handle_grouped_mm(Call& call) {
+  apply_autocast(call);
+  const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
   const at::Tensor tokens = call[0].toTensor();
   const at::Tensor experts = call[1].toTensor();
   const at::Tensor offsets = call[2].isTensor() ? call[2].toTensor() : at::Tensor();

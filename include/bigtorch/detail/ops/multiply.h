@@ -5,12 +5,12 @@
 
 #include <ATen/Context.h>
 #include <ATen/Parallel.h>
-#include <ATen/autocast_mode.h>
 #include <ATen/ops/cat.h>
 #include <ATen/ops/mkldnn_linear.h>
 
 #include <vector>
 
+#include "bigtorch/detail/ops/autocast.h"
 #include "bigtorch/detail/ops/copy.h"
 #include "bigtorch/detail/ops/product.h"
 
@@ -46,17 +46,12 @@ template <class Multiply>
   return input.numel() <= 8 * input.size(-1);
 }
 
-[[nodiscard]] inline bool autocasts(const at::Tensor& tensor) {
-  const c10::DeviceType type = tensor.device().type();
-  return at::autocast::is_autocast_available(type) && at::autocast::is_autocast_enabled(type);
-}
-
 /// For many rows of fp32, LibTorch's oneDNN kernel is twice as fast on AMD CPUs as the MKL one that
-/// `matmul` calls. It knows nothing of autocast.
+/// `matmul` calls.
 [[nodiscard]] inline at::Tensor fastest_matmul(const at::Tensor& input, const at::Tensor& matrix) {
   const bool suits = matrix.is_cpu() && matrix.scalar_type() == at::kFloat &&
-                     !has_few_rows(input) && !autocasts(matrix) && matrix.t().is_contiguous() &&
-                     at::hasMKLDNN() && at::globalContext().userEnabledMkldnn();
+                     !has_few_rows(input) && matrix.t().is_contiguous() && at::hasMKLDNN() &&
+                     at::globalContext().userEnabledMkldnn();
   if (!suits) return input.matmul(matrix);
   return at::mkldnn_linear(input.flatten(0, -2).to_mkldnn(), matrix.t())
       .to_dense()
@@ -70,8 +65,10 @@ template <class Multiply>
   const bool whole_rows = weight.is_packed() && weight_of(matrix).shows_values(matrix) &&
                           matrix.size(0) == weight.row_length &&
                           matrix.size(1) == stored.rows.size() && matrix.t().is_contiguous();
-  if (!whole_rows || autocasts(matrix)) return {};
-  const at::Tensor rows = input.reshape({-1, weight.row_length}).resolve_neg();
+  if (!whole_rows) return {};
+  // The result stays in fp32 until a bias has been added to it.
+  at::Tensor rows = input.reshape({-1, weight.row_length}).resolve_neg();
+  if (at::isReducedFloatingType(rows.scalar_type())) rows = rows.to(at::kFloat);
   const at::Tensor result = weight.codec->multiply(rows, stored);
   std::vector<std::int64_t> sizes = input.sizes().vec();
   sizes.back() = matrix.size(1);
@@ -140,37 +137,48 @@ template <class Multiply>
          (decoded == 0 || decoded <= weight.pool->scratch().room(weight.device));
 }
 
+/// fp16 overflows easily, so a sum over blocks, or a product that alpha will shrink, needs fp32.
+[[nodiscard]] inline bool needs_fp32(const at::Tensor& matrix, const at::Scalar& alpha) {
+  return matrix.scalar_type() == at::kHalf && can_cast_lazily(matrix, at::kFloat) &&
+         (!alpha.equal(1) || cut_to_fit(matrix.sizes(), matrix.strides(), 0).dim == 0);
+}
+
 /// Undefined if the op should run whole, as it must if it is to refuse its operands.
 [[nodiscard]] inline at::Tensor multiply(const Product& product) {
-  const bool on_left = is_placeholder(product.left);
-  const at::Tensor& weight = on_left ? product.left : product.right;
-  const at::Tensor& other = on_left ? product.right : product.left;
-  if (!is_placeholder(weight) || is_placeholder(other) || weight.dim() != 2 ||
-      weight.numel() == 0 || other.dim() == 0 || runs_whole(weight, product.addend)) {
+  const auto& [left, right, addend, beta, alpha] = product;
+  const bool on_left =
+      is_placeholder(left) && (!is_placeholder(right) || left.numel() > right.numel());
+  const at::Tensor& weight = on_left ? left : right;
+  const at::Tensor& other = on_left ? right : left;
+  if (!is_placeholder(weight) || weight.dim() != 2 || weight.numel() == 0 || other.dim() == 0 ||
+      other.is_nested() || other._is_zerotensor() || runs_whole(weight, addend)) {
     return {};
   }
-  const auto agrees = [&](const at::Tensor& tensor) {
-    return !tensor.defined() || tensor.scalar_type() == weight.scalar_type() || autocasts(weight);
-  };
   // W × X is (Xᵀ × Wᵀ)ᵀ.
   const bool flips = on_left && other.dim() > 1;
-  const at::Tensor matrix = on_left ? weight.t() : weight;
-  if (!agrees(other) || !agrees(product.addend) || other.size(flips ? -2 : -1) != matrix.size(0))
+  at::Tensor matrix = on_left ? weight.t() : weight;
+  const at::ScalarType dtype = weight.scalar_type();
+  if (other.scalar_type() != dtype || other.size(flips ? -2 : -1) != matrix.size(0) ||
+      (addend.defined() && (addend.scalar_type() != dtype || addend.dim() > other.dim()))) {
     return {};
-  const at::Tensor input = other.to_dense().to(weight.device());
+  }
+  if (needs_fp32(matrix, alpha)) matrix = cast_weight(matrix, at::kFloat);
+  const at::Tensor input = with_values(other).to_dense().to(weight.device(), matrix.scalar_type());
   at::Tensor result = multiply_by_weight(flips ? input.mT() : input, matrix);
   if (flips) result = result.mT().contiguous();
-  if (!product.alpha.equal(1)) result.mul_(product.alpha);
-  // With a beta of 0, not even a NaN in the addend counts.
-  if (product.addend.defined() && !product.beta.equal(0))
-    result.add_(with_values(product.addend).to(weight.device()), product.beta);
-  return result;
+  // A factor of 0 hides even a NaN.
+  if (!alpha.equal(1)) alpha.equal(0) ? result.zero_() : result.mul_(alpha);
+  if (addend.defined() && !beta.equal(0))
+    result.add_(with_values(addend).to(weight.device()), beta);
+  return result.to(dtype);
 }
 
 template <DescribeProduct kDescribe>
 bool handle_product(Call& call) {
+  apply_autocast(call);
   const std::optional<Product> product = kDescribe(call);
   const Unintercepted plain;
+  const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
   at::Tensor result = product ? multiply(*product) : at::Tensor();
   if (!result.defined()) return false;
   call.finish({std::move(result)});

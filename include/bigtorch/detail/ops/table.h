@@ -32,7 +32,7 @@ struct OpHandler {
 inline constexpr auto kHandlers = std::to_array<OpHandler>({
     {"aten::linear", handle_product<describe_linear>},
     {"aten::matmul", handle_product<describe_matmul>},
-    {"aten::linalg_matmul", handle_product<describe_matmul>},
+    {"aten::linalg_matmul", handle_through_other_ops},
     {"aten::mm", handle_product<describe_mm<2>>},
     {"aten::addmm", handle_product<describe_mm<2>>},
     {"aten::mv", handle_product<describe_mm<1>>},

@@ -16,7 +16,14 @@ class CastCodec final : public Codec {
  public:
   /// `name` is the tensor that an overflow blames.
   CastCodec(const StoredWeight& before, std::string name)
-      : before_(before.codec), dtype_before_(before.dtype), name_(std::move(name)) {}
+      : before_(before.codec), steps_{before.dtype}, name_(std::move(name)) {
+    const auto* earlier = dynamic_cast<const CastCodec*>(before.codec.get());
+    if (earlier == nullptr) return;
+    // Casts do not nest, and one that rounded nothing is forgotten, so any number of them is cheap.
+    before_ = earlier->before_;
+    steps_ = earlier->steps_;
+    if (!holds_all_values(before.dtype, steps_.back())) steps_.push_back(before.dtype);
+  }
 
   [[nodiscard]] std::string_view format() const override {
     return before_ ? before_->format() : "";
@@ -31,28 +38,42 @@ class CastCodec final : public Codec {
   }
 
   void decode(const StoredRows& stored, const at::Tensor& out) const override {
-    if (!before_) return convert(stored.parts[0].view(out.sizes()), out);
-    // The earlier values go through a small buffer, a few rows at a time.
+    if (!before_ && steps_.size() == 1) return convert(stored.parts[0].view(out.sizes()), out);
+    // The earlier values go through small buffers, a few rows at a time.
     const std::int64_t length = out.size(1);
-    const std::int64_t step = std::max<std::int64_t>(64 * kKiB / length, 1);
-    const at::Tensor buffer =
-        at::empty({std::min(step, out.size(0)), length}, out.options().dtype(dtype_before_));
+    const std::int64_t step = std::max<std::int64_t>(32 * kKiB / length, 1);
     for (std::int64_t row = 0; row < out.size(0); row += step) {
       const std::int64_t count = std::min(step, out.size(0) - row);
-      const std::int64_t first = stored.rows.begin + row;
-      before_->decode(narrow(stored, {first, first + count}), buffer.narrow(0, 0, count));
-      convert(buffer.narrow(0, 0, count), out.narrow(0, row, count));
+      const auto buffer = [&](at::ScalarType dtype) {
+        return at::empty({count, length}, out.options().dtype(dtype));
+      };
+      const StoredRows some =
+          narrow(stored, {stored.rows.begin + row, stored.rows.begin + row + count});
+      at::Tensor values = before_ ? buffer(steps_[0]) : some.parts[0].view({count, length});
+      if (before_) before_->decode(some, values);
+      for (std::size_t i = 1; i < steps_.size(); ++i) {
+        const at::Tensor next = buffer(steps_[i]);
+        convert(std::exchange(values, next), next);
+      }
+      convert(values, out.narrow(0, row, count));
     }
   }
 
  private:
+  [[nodiscard]] static bool holds_all_values(at::ScalarType wide, at::ScalarType narrow) {
+    return wide == narrow ||
+           ((wide == at::kFloat || wide == at::kDouble) && c10::isFloatingType(narrow) &&
+            dtype_byte_size(narrow) < dtype_byte_size(wide));
+  }
+
   void convert(const at::Tensor& values, const at::Tensor& out) const {
     check_cast(values, out.scalar_type(), name_);
     out.copy_(values);
   }
 
   std::shared_ptr<const Codec> before_;
-  at::ScalarType dtype_before_;
+  /// The dtype of the values that `before_` or the part gives, then each that has rounded them.
+  c10::SmallVector<at::ScalarType, 2> steps_;
   std::string name_;
 };
 
