@@ -1,4 +1,7 @@
 // N is the number of a weight's rows, and K their length.
+//
+// Layouts are named before a weight takes them. g++ 12 destroys the members of a nested aggregate
+// twice when a later initialiser throws.
 
 #include "formats/schemes.h"
 
@@ -240,13 +243,13 @@ ScaledWeight describe_gptq_or_awq(SchemeInput& input) {
       input.take(key("qzeros"), at::kInt, {groups, divide_up(rows * bits, 32)});
   const ZeroCoding gptq_coding = is_v2 ? ZeroCoding::kPlain : ZeroCoding::kLessOne;
   const bool has_named_size = divide_up(length, group_size) == groups;
+  const ScaledLayout layout{
+      text(is_awq ? "AWQ" : "GPTQ", " int", bits),
+      {rows, length},
+      table_of_integers(bits),
+      {1, has_named_size ? std::min(group_size, length) : divide_up(length, groups)}};
   ScaledWeight weight{
-      {text(is_awq ? "AWQ" : "GPTQ", " int", bits),
-       {rows, length},
-       table_of_integers(bits),
-       {1, has_named_size ? std::min(group_size, length) : divide_up(length, groups)}},
-      is_awq ? awq_rows(codes) : transposed_as_read(codes),
-      transposed_as_read(scales),
+      layout, is_awq ? awq_rows(codes) : transposed_as_read(codes), transposed_as_read(scales),
       unpacked_zeros(zeros, bits, rows, is_awq ? ZeroCoding::kAwqOrder : gptq_coding)};
   take_groups(input, key("g_idx"), weight);
   return weight;
@@ -305,13 +308,13 @@ ScaledWeight describe_bitsandbytes_nibbles(SchemeInput& input) {
     input.damaged("its ", codes.nbytes(), " bytes do not hold ", at::IntArrayRef(state.sizes));
   const std::int64_t rows = 2 * codes.nbytes() / state.sizes.back();
   const std::int64_t group_size = std::gcd(state.sizes.back(), state.block_size);
-  return {{.format = is_fp4 ? "bitsandbytes FP4" : "bitsandbytes NF4",
-           .sizes = state.sizes,
-           .table = floats_of(read_here(input.take(input.name + ".quant_map", at::kFloat, {16}))),
-           .blocks = {1, group_size},
-           .high_nibble_first = true},
-          as_matrix(codes, at::kByte, rows),
-          take_absmax(input, state, rows, group_size)};
+  const ScaledLayout layout{
+      .format = is_fp4 ? "bitsandbytes FP4" : "bitsandbytes NF4",
+      .sizes = state.sizes,
+      .table = floats_of(read_here(input.take(input.name + ".quant_map", at::kFloat, {16}))),
+      .blocks = {1, group_size},
+      .high_nibble_first = true};
+  return {layout, as_matrix(codes, at::kByte, rows), take_absmax(input, state, rows, group_size)};
 }
 
 /// bitsandbytes' int8. "SCB" has the largest magnitude of each row.
@@ -323,13 +326,12 @@ ScaledWeight describe_bitsandbytes_bytes(SchemeInput& input) {
   if (codes.dim() != 2) input.damaged("it is not a matrix");
   const std::int64_t rows = codes.sizes()[0];
   const LazyTensor scales = input.take(key_beside(input.name, "SCB"), at::kFloat, {rows});
-  return {{"bitsandbytes int8",
-           Shape(codes.sizes()),
-           table_of_dtype(at::kChar),
-           {1, codes.sizes()[1]},
-           1.0F / 127},
-          as_matrix(codes, at::kByte, rows),
-          as_matrix(scales, at::kFloat, rows)};
+  const ScaledLayout layout{"bitsandbytes int8",
+                            Shape(codes.sizes()),
+                            table_of_dtype(at::kChar),
+                            {1, codes.sizes()[1]},
+                            1.0F / 127};
+  return {layout, as_matrix(codes, at::kByte, rows), as_matrix(scales, at::kFloat, rows)};
 }
 
 /// gpt-oss's experts, of shape [E, N, K/32, 16]. transformers' parameter has the shape [E, K, N].
@@ -340,12 +342,13 @@ ScaledWeight describe_mxfp4(SchemeInput& input) {
   const at::IntArrayRef sizes = codes.sizes();
   if (codes.dim() != 4 || sizes[3] != 16) input.damaged("its shape ", sizes, " is not of blocks");
   const LazyTensor scales = input.take(input.name + "_scales", at::kByte, sizes.slice(0, 3));
-  return {{.format = "MXFP4",
-           .sizes = {sizes[0], sizes[1], sizes[2] * 32},
-           .table = {0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6},
-           .blocks = {1, 32},
-           .is_transposed = true},
-          as_matrix(codes, at::kByte, sizes[0] * sizes[1]),
+  const ScaledLayout layout{
+      .format = "MXFP4",
+      .sizes = {sizes[0], sizes[1], sizes[2] * 32},
+      .table = {0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6},
+      .blocks = {1, 32},
+      .is_transposed = true};
+  return {layout, as_matrix(codes, at::kByte, sizes[0] * sizes[1]),
           as_matrix(scales, at::kByte, sizes[0] * sizes[1])};
 }
 

@@ -5,6 +5,12 @@
 #include "support/faults.h"
 #include "support/models.h"
 
+static bool is_child = false;
+
+/// A child has no thread left that points to what the parent's other threads allocated.
+// NOLINTNEXTLINE(bugprone-reserved-identifier,readability-identifier-naming): LeakSanitizer's name
+extern "C" int __lsan_is_turned_off() { return is_child ? 1 : 0; }
+
 namespace bigtorch {
 namespace {
 
@@ -13,6 +19,7 @@ template <class Work>
 bool succeeds_in_child(const Work& work) {
   const pid_t child = fork();
   if (child == 0) {
+    is_child = true;
     alarm(20);
     try {
       std::_Exit(work() ? 0 : 1);
