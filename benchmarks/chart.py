@@ -9,14 +9,22 @@ from matplotlib import pyplot
 
 def main() -> None:
     figures = json.loads(Path(sys.argv[1]).read_text())
-    rows = {title: results for title, results in figures.items() if "RAM left" in title}
+    rows = {
+        title: results
+        for title, results in figures.items()
+        if title.startswith("Token, llama, budget") and "RAM left" in title
+    }
     figure, axes = pyplot.subplots(figsize=(7, 3.2), layout="constrained")
-    for place, name in enumerate(("bigtorch", "transformers", "accelerate", "llama.cpp")):
+    contenders = ("bigtorch", "transformers", "accelerate", "llama.cpp")
+    names = [name for name in contenders if any(name in row for row in rows.values())]
+    step = 1 / (len(names) + 1)
+    for place, name in enumerate(names):
         seconds = {
             i: row[name]["s_per_token"] for i, row in enumerate(rows.values()) if name in row
         }
-        middles = [i + (place - 1.5) / 5 for i in seconds]
-        axes.bar_label(axes.bar(middles, list(seconds.values()), 0.19, label=name), fmt="%.2f")
+        middles = [i + (place + 1) * step - 0.5 for i in seconds]
+        bars = axes.bar(middles, list(seconds.values()), 0.95 * step, label=name)
+        axes.bar_label(bars, fmt="%.2f")
     axes.set_xticks(range(len(rows)), ["\n".join(title.split(", ")[2:]) for title in rows])
     axes.set(
         ylabel="seconds per token", title="A 4.15 GB Llama that does not fit (lower is better)"

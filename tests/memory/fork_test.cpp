@@ -7,8 +7,7 @@
 
 static bool is_child = false;
 
-/// A child has no thread left that points to what the parent's other threads allocated.
-// NOLINTNEXTLINE(bugprone-reserved-identifier,readability-identifier-naming): LeakSanitizer's name
+/// LeakSanitizer asks this. A child lacks the threads that point to what they allocated.
 extern "C" int __lsan_is_turned_off() { return is_child ? 1 : 0; }
 
 namespace bigtorch {
