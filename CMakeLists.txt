@@ -13,6 +13,7 @@ option(BIGTORCH_INSTALL "Add the install rules" ${PROJECT_IS_TOP_LEVEL})
 
 include(GNUInstallDirs)
 include(cmake/bigtorchTorch.cmake)
+include(cmake/SourceGroup.cmake)
 find_package(nlohmann_json 3.11 REQUIRED)
 find_package(ZLIB REQUIRED)
 find_package(hwy 1.0.3 REQUIRED)

@@ -9,18 +9,9 @@ target_link_libraries(
   PUBLIC bigtorch::torch
   PRIVATE nlohmann_json::nlohmann_json ZLIB::ZLIB hwy::hwy Threads::Threads ${CMAKE_DL_LIBS})
 
-# add_source_group(NAME FOLDER...): the folders' files are compiled as one, since LibTorch's headers
-# take longer to compile than our code.
-function(add_source_group name)
-  list(TRANSFORM ARGN APPEND "/*.cpp" OUTPUT_VARIABLE patterns)
-  file(GLOB files CONFIGURE_DEPENDS ${patterns})
-  target_sources(bigtorch PRIVATE ${files})
-  set_source_files_properties(${files} PROPERTIES UNITY_GROUP ${name})
-endfunction()
-
-add_source_group(runtime init load memory ops plan weight)
-add_source_group(files formats io)
-add_source_group(core core)
+add_source_group(bigtorch runtime init load memory ops plan weight)
+add_source_group(bigtorch files formats io)
+add_source_group(bigtorch core core)
 
 # The kernels include no LibTorch header, so each is compiled alone. Highway needs optimising even in
 # a debug build, where the tests would otherwise take minutes.

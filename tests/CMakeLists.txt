@@ -13,18 +13,10 @@ target_compile_options(bigtorch_tests PRIVATE -O0)
 target_precompile_headers(bigtorch_tests PRIVATE <torch/torch.h> <gtest/gtest.h> <nlohmann/json.hpp>)
 set_target_properties(bigtorch_tests PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
 
-# add_test_group(NAME FOLDER...): the folders' files are compiled as one.
-function(add_test_group name)
-  list(TRANSFORM ARGN APPEND "/*.cpp" OUTPUT_VARIABLE patterns)
-  file(GLOB files CONFIGURE_DEPENDS ${patterns})
-  target_sources(bigtorch_tests PRIVATE ${files})
-  set_source_files_properties(${files} PROPERTIES UNITY_GROUP ${name})
-endfunction()
-
-add_test_group(model module plan init flat util)
-add_test_group(files formats io load)
-add_test_group(runtime memory ops weight)
-add_test_group(devices support simulator device)
+add_source_group(bigtorch_tests model module plan init flat util)
+add_source_group(bigtorch_tests files formats io load)
+add_source_group(bigtorch_tests runtime memory ops weight)
+add_source_group(bigtorch_tests devices support simulator device)
 
 # The manual's snippets are compiled, each as the body of a function.
 include(docs/Snippets.cmake)
@@ -33,7 +25,7 @@ write_snippets(snippets.cpp "#include \"docs/context.h\"\n" "SNIPPET {" "}" ${pa
 target_sources(bigtorch_tests PRIVATE "${CMAKE_CURRENT_BINARY_DIR}/snippets.cpp")
 
 if(BIGTORCH_BUILD_EXAMPLES)
-  add_test_group(files programs)
+  add_source_group(bigtorch_tests files programs)
   target_link_libraries(bigtorch_tests PRIVATE bigtorch_models)
   target_compile_definitions(bigtorch_tests PRIVATE BIGTORCH_BIN_DIR="$<TARGET_FILE_DIR:bigtorch-cli>")
   if(CMAKE_GENERATOR MATCHES Ninja)
