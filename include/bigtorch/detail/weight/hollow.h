@@ -85,12 +85,6 @@ inline at::Tensor Hollow::cast_lazily(const at::Tensor& view, at::ScalarType dty
   return marked_view(storage, dtype, view.sizes(), view.strides(), view.storage_offset());
 }
 
-/// Whether a tensor is all of its storage, in order, and not a view of part of it.
-[[nodiscard]] inline bool is_whole(const at::Tensor& tensor) {
-  return tensor.is_contiguous() && tensor.storage_offset() == 0 &&
-         tensor.nbytes() == tensor.storage().nbytes();
-}
-
 /// Stands behind a meta tensor. Computing with it on real data throws, where LibTorch would return
 /// garbage.
 struct Empty : Hollow {
