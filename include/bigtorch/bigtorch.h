@@ -24,5 +24,6 @@
 #include "bigtorch/preview.h"
 #include "bigtorch/util/environment.h"
 #include "bigtorch/util/forward.h"
+#include "bigtorch/util/memory.h"
 #include "bigtorch/util/nested.h"
 #include "bigtorch/util/text_file.h"

@@ -41,6 +41,12 @@ struct StateDictOptions {
   bool allow_partial = false;
   /// As in CheckpointOptions.
   bool keep_codes = false;
+  /// As in CheckpointOptions.
+  std::string variant{};
+  /// As in CheckpointOptions.
+  std::string revision{};
+  /// As in CheckpointOptions.
+  std::string subfolder{};
 };
 
 /// Reads into memory every tensor that a Checkpoint of the same location would list.

@@ -84,7 +84,8 @@ std::filesystem::path choose_in_folder(const std::filesystem::path& folder) {
 
 }  // namespace detail
 
-std::filesystem::path resolve_model_path(const std::filesystem::path& path) {
+std::filesystem::path resolve_model_path(const std::filesystem::path& path,
+                                         const CheckpointOptions& /*options*/) {
   if (detail::is_there(path)) return detail::main_snapshot(path).value_or(path);
   const auto parts = std::distance(path.begin(), path.end());
   if (path.empty() || path.is_absolute() || parts > 2 || path.string().starts_with('.')) {

@@ -20,7 +20,10 @@ LoadReport load_checkpoint_in_model(ModuleRef model, const CheckpointLocation& c
 StateDict load_state_dict(const CheckpointLocation& checkpoint, const StateDictOptions& options) {
   const Checkpoint source(checkpoint, {.key = options.key,
                                        .allow_partial = options.allow_partial,
-                                       .keep_codes = options.keep_codes});
+                                       .keep_codes = options.keep_codes,
+                                       .variant = options.variant,
+                                       .revision = options.revision,
+                                       .subfolder = options.subfolder});
   if (options.dtype) detail::refuse_to_cast_codes(source.tensors());
   std::vector<detail::ReadRequest> requests;
   for (const auto& [name, tensor] : source.tensors()) {

@@ -29,14 +29,21 @@ struct CheckpointOptions {
   /// Lists the codes and scales of a quantised weight as the file's own tensors, in place of its
   /// values. A GGUF file has no such tensors.
   bool keep_codes = false;
+  /// Which of a folder's sets of weights to take: "fp16" means model.fp16.safetensors or its index.
+  std::string variant{};
+  /// For a model in the Hugging Face cache: a branch, a tag or a commit. Default: "main".
+  std::string revision{};
+  /// The folder within the model's that has the weights, such as "unet".
+  std::string subfolder{};
 };
 
 /// The tensors of a checkpoint, listed from its headers alone and read on demand.
 ///
 /// `location` is a file, an index, a folder, a model id in the local Hugging Face cache, or one or
-/// more ByteSources. The files may be safetensors, either format of Python's torch.save, a
-/// torch::save or TorchScript archive, or accelerate's offload folder. Every header is validated
-/// here; defects throw CheckpointError. Nothing in a file is ever run.
+/// more ByteSources. The files may be safetensors, any format of Python's torch.save, a
+/// torch::save or TorchScript archive, GGUF, accelerate's offload folder, or a folder that
+/// torch.distributed.checkpoint wrote. Every header is validated here; defects throw
+/// CheckpointError. Nothing in a file is ever run.
 class Checkpoint {
  public:
   struct Shard {
@@ -79,8 +86,8 @@ class Checkpoint {
 };
 
 /// `path` itself if it exists, else the folder of that model id in the local Hugging Face cache.
-/// Never uses the network.
+/// Of the options it uses `revision` and `subfolder`. Never uses the network.
 [[nodiscard]] BIGTORCH_API std::filesystem::path resolve_model_path(
-    const std::filesystem::path& path);
+    const std::filesystem::path& path, const CheckpointOptions& options = {});
 
 }  // namespace bigtorch

@@ -151,6 +151,14 @@ class LazyTensor {
     return result;
   }
 
+  /// For the library's own use: the tensor that these pieces cover, with no gap or overlap.
+  [[nodiscard]] static LazyTensor from_pieces(at::ScalarType dtype, detail::Shape sizes,
+                                              std::vector<detail::Piece> pieces) {
+    LazyTensor result(std::move(sizes), dtype);
+    result.pieces_ = std::move(pieces);
+    return result;
+  }
+
   /// For the library's own use: records that this tensor is only a part of some weight.
   void mark_as(const detail::CompositePart& part) {
     for (auto& piece : pieces_) {

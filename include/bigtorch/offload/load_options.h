@@ -52,6 +52,12 @@ struct LoadOptions {
   /// "q8_0" or "q4_k": quantises the matrices as they are read, and keeps them packed. Those that
   /// do not fit in memory need `offload_folder`.
   std::string quantize{};
+  /// As in CheckpointOptions.
+  std::string variant{};
+  /// As in CheckpointOptions.
+  std::string revision{};
+  /// As in CheckpointOptions.
+  std::string subfolder{};
 };
 
 }  // namespace bigtorch
