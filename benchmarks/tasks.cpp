@@ -56,7 +56,7 @@ void decode_plainly(const Arguments& arguments) {
   generate::Stopwatch watch;
   at::Tensor token = torch::ones({1, 1}, at::kLong);
   for (int i = 0; i <= std::stoi(arguments.at(1)); ++i) {
-    if (i > 0) token = model->forward(token, cache).argmax(-1, true);
+    if (i > 0) token = model->forward(token, cache, 1).argmax(-1);
     watch.mark();
   }
   nlohmann::ordered_json result;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "attention.h"
 #include "config.h"
 #include "language_model.h"
 
@@ -42,9 +43,9 @@ class Gpt2Block : public torch::nn::Module {
     mlp_proj_ = mlp->register_module("c_proj", std::make_shared<Conv1D>(inner, width));
   }
 
-  torch::Tensor forward(torch::Tensor x, LayerCache& cache) {
+  torch::Tensor forward(torch::Tensor x, Attention& attend) {
     const auto qkv = split_heads(c_attn_->forward(ln_1_(x)), head_size_).chunk(3, 1);
-    x = x + attn_proj_->forward(attend(qkv[0], qkv[1], qkv[2], cache));
+    x = x + attn_proj_->forward(attend(qkv[0], {qkv[1], qkv[2]}));
     return x + mlp_proj_->forward(torch::gelu(c_fc_->forward(ln_2_(x)), "tanh"));
   }
 
@@ -84,14 +85,14 @@ class Gpt2 : public LanguageModel {
     if (config.get("tie_word_embeddings", true)) lm_head_->weight = wte_->weight;
   }
 
-  torch::Tensor forward(const torch::Tensor& tokens, Cache& cache) override {
-    torch::Tensor x =
-        wte_(tokens) + wpe_(torch::arange(cache.length, cache.length + tokens.size(1)));
-    cache.layers.resize(blocks_->size());
+  torch::Tensor forward(const torch::Tensor& tokens, Cache& cache, std::int64_t last) override {
+    // A streamed table is asked for its rows on the CPU, so the positions are made there.
+    torch::Tensor x = wte_(tokens) + wpe_(cache.positions(tokens.size(1), torch::kCPU));
+    Attention attend(cache);
     for (std::size_t i = 0; i < blocks_->size(); ++i)
-      x = blocks_->at<Gpt2Block>(i).forward(x, cache.layers[i]);
+      x = blocks_->at<Gpt2Block>(i).forward(x, attend);
     cache.length += tokens.size(1);
-    return lm_head_(ln_f_(x.select(1, -1)));
+    return lm_head_(ln_f_(x.slice(1, -last)));
   }
 
  private:

@@ -73,7 +73,7 @@ Tokens greedy(LanguageModel& model, const GreedyRules& rules, const Tokens& prom
   Tokens text = prompt;
   for (std::int64_t made = 0; made < count; ++made) {
     const Tokens input(text.begin() + cache.length, text.end());
-    const torch::Tensor logits = model.forward(torch::tensor(input).unsqueeze(0), cache);
+    const torch::Tensor logits = model.forward(torch::tensor(input).unsqueeze(0), cache, 1);
     text.push_back(rules.choose(logits, text, made));
     if (!on_token(text.back())) break;
   }

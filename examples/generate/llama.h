@@ -1,5 +1,6 @@
 #pragma once
 
+#include "attention.h"
 #include "language_model.h"
 #include "llama_settings.h"
 #include "rope.h"
@@ -12,9 +13,8 @@ class RmsNorm : public torch::nn::Module {
       : weight_(register_parameter("weight", torch::ones({size}))), epsilon_(epsilon) {}
 
   torch::Tensor forward(const torch::Tensor& x) {
-    const torch::Tensor wide = x.to(torch::kFloat);
-    return weight_ *
-           (wide * torch::rsqrt(wide.square().mean(-1, true) + epsilon_)).to(x.scalar_type());
+    // transformers rounds to the dtype of `x` before it applies the weight.
+    return weight_ * at::rms_norm(x, weight_.sizes(), std::nullopt, epsilon_);
   }
 
  private:
@@ -52,7 +52,9 @@ class LlamaLayer : public torch::nn::Module {
     mlp_norm_ = register_module("post_attention_layernorm", norm(width));
   }
 
-  torch::Tensor forward(torch::Tensor x, const Rotation& rotate, LayerCache& cache) {
+  /// Returns only the `last` last positions.
+  torch::Tensor forward(torch::Tensor x, const Rotation& rotate, Attention& attend,
+                        std::int64_t last) {
     const auto rotated_heads = [&](const torch::Tensor& projected, RmsNorm* norm) {
       const torch::Tensor heads = split_heads(projected, head_size_);
       return rotate(norm != nullptr ? norm->forward(heads) : heads);
@@ -60,7 +62,12 @@ class LlamaLayer : public torch::nn::Module {
     torch::Tensor normed = attn_norm_->forward(x);
     const torch::Tensor queries = rotated_heads(q_(normed), q_norm_.get());
     const torch::Tensor keys = rotated_heads(k_(normed), k_norm_.get());
-    x = x + o_(attend(queries, keys, split_heads(v_(normed), head_size_), cache, window_));
+    torch::Tensor attended = attend(queries, {keys, split_heads(v_(normed), head_size_)}, window_);
+    if (last < x.size(1)) {
+      x = x.slice(1, -last);
+      attended = attended.slice(1, -last);
+    }
+    x = x + o_(attended);
     normed = mlp_norm_->forward(x);
     const torch::Tensor gate = torch::silu(gate_(normed));
     return x + down_(gate * up_(normed));
@@ -96,17 +103,17 @@ class Llama : public LanguageModel {
     if (config.get("tie_word_embeddings", false)) lm_head_->weight = embed_->weight;
   }
 
-  torch::Tensor forward(const torch::Tensor& tokens, Cache& cache) override {
+  torch::Tensor forward(const torch::Tensor& tokens, Cache& cache, std::int64_t last) override {
+    const std::int64_t count = tokens.size(1);
     torch::Tensor x = embed_(tokens);
-    const torch::Tensor positions =
-        torch::arange(cache.length, cache.length + tokens.size(1), torch::kFloat);
-    const torch::Tensor angles = torch::outer(positions, frequencies_).repeat({1, 2});
-    const Rotation rotate{angles.cos().to(x.scalar_type()), angles.sin().to(x.scalar_type())};
-    cache.layers.resize(layers_->size());
-    for (std::size_t i = 0; i < layers_->size(); ++i)
-      x = layers_->at<LlamaLayer>(i).forward(x, rotate, cache.layers[i]);
-    cache.length += tokens.size(1);
-    return lm_head_(norm_->forward(x.select(1, -1)));
+    const Rotation rotate(cache.positions(count, x.device()), frequencies_, x.scalar_type());
+    Attention attend(cache);
+    for (std::size_t i = 0; i < layers_->size(); ++i) {
+      const bool is_final = i + 1 == layers_->size();
+      x = layers_->at<LlamaLayer>(i).forward(x, rotate, attend, is_final ? last : count);
+    }
+    cache.length += count;
+    return lm_head_(norm_->forward(x));
   }
 
  private:

@@ -2,8 +2,8 @@
 
 // Mistral, Qwen2 and Qwen3 are Llama with small changes. This reads which ones a config asks for.
 
+#include "attention.h"
 #include "config.h"
-#include "language_model.h"
 
 namespace generate {
 

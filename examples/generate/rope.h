@@ -54,14 +54,26 @@ inline torch::Tensor rope_frequencies(const Config& config, std::int64_t head_si
   return frequencies;
 }
 
-struct Rotation {
-  torch::Tensor cos;
-  torch::Tensor sin;
+/// Turns heads, as [batch, heads, positions, head size], by the angles of their positions.
+class Rotation {
+ public:
+  /// `positions` are [batch or 1, positions].
+  Rotation(const torch::Tensor& positions, const torch::Tensor& frequencies,
+           torch::ScalarType dtype) {
+    const torch::Tensor angles = positions.unsqueeze(1).unsqueeze(3) * frequencies;
+    const torch::Tensor cos = angles.cos().to(dtype);
+    const torch::Tensor sin = angles.sin().to(dtype);
+    cos_ = torch::cat({cos, cos}, -1);
+    sin_ = torch::cat({-sin, sin}, -1);
+  }
 
   torch::Tensor operator()(const torch::Tensor& x) const {
-    const auto halves = x.chunk(2, -1);
-    return x * cos + torch::cat({-halves[1], halves[0]}, -1) * sin;
+    return x * cos_ + x.roll(x.size(-1) / 2, -1) * sin_;
   }
+
+ private:
+  torch::Tensor cos_;
+  torch::Tensor sin_;
 };
 
 }  // namespace generate

@@ -14,19 +14,18 @@ LanguageModel empty_language_model(const fs::path& folder) {
   return init_empty_weights([&] { return generate::make_model(config); });
 }
 
-/// The logits after five tokens, three more, and then each of the rest.
+/// The logits after each token, from passes over five tokens, three more, and each of the rest.
 at::Tensor logits_in_steps(const LanguageModel& model, const at::Tensor& tokens) {
   generate::Cache cache;
   std::vector<at::Tensor> logits;
   for (const at::Tensor& part : tokens.split_with_sizes({5, 3, 1, 1, 1, 1}, 1))
-    logits.push_back(model->forward(part, cache));
-  return torch::stack(logits, 1).cpu();
+    logits.push_back(model->forward(part, cache, part.size(1)));
+  return torch::cat(logits, 1).cpu();
 }
 
 testing::AssertionResult gives_expected_logits(const LanguageModel& model, const fs::path& folder) {
   const StateDict expected = load_state_dict(folder / "expected.safetensors");
-  return close(logits_in_steps(model, expected.at("tokens")),
-               expected.at("logits").index_select(1, torch::tensor({4, 7, 8, 9, 10, 11})), 1e-4);
+  return close(logits_in_steps(model, expected.at("tokens")), expected.at("logits"), 1e-4);
 }
 
 /// The logits of each of 32 greedy steps.
@@ -36,9 +35,9 @@ at::Tensor greedy_logits(const fs::path& folder, const std::vector<std::int64_t>
   EXPECT_EQ(load_checkpoint_and_dispatch(model, folder, within(budget)).streamed_bytes > 0,
             budget < compute_module_sizes(model).at(""));
   generate::Cache cache;
-  std::vector<at::Tensor> logits{model->forward(torch::tensor(prompt).unsqueeze(0), cache)};
-  while (logits.size() < 32) logits.push_back(model->forward(logits.back().argmax(1, true), cache));
-  return torch::cat(logits);
+  std::vector<at::Tensor> logits{model->forward(torch::tensor(prompt).unsqueeze(0), cache, 1)};
+  while (logits.size() < 32) logits.push_back(model->forward(logits.back().argmax(2), cache, 1));
+  return torch::cat(logits).squeeze(1);
 }
 
 void check_hub_model(const std::string& id, const fs::path& folder) {
@@ -81,9 +80,12 @@ TEST(Models, ASlidingWindowKeepsTheCacheShort) {
   const LanguageModel model = empty_language_model(folder);
   load_checkpoint_and_dispatch(model, folder);
   generate::Cache cache;
-  model->forward(torch::arange(20).unsqueeze(0), cache);
-  // The window is 4, and the next token is one of them.
-  EXPECT_EQ(cache.layers.at(1).keys.size(2), 3);
+  const auto bytes_after = [&](int passes) {
+    for (int i = 0; i < passes; ++i) model->forward(torch::arange(50).unsqueeze(0), cache, 1);
+    return cache.bytes();
+  };
+  const std::int64_t early = bytes_after(4);
+  EXPECT_EQ(bytes_after(12), early);
 }
 
 TEST(Models, Gpt2GivesTransformersTokens) {
