@@ -8,9 +8,6 @@
 namespace bigtorch::detail::kernels {
 namespace {
 
-/// A thread is worth waking for this many values.
-constexpr std::int64_t kValuesForThread = 65536;
-
 /// Either kind of packed rows, with the loops for its layout.
 struct Matrix {
   const VectorKernels& vectors;
@@ -26,7 +23,6 @@ struct Matrix {
   const GroupedRows* grouped = nullptr;
 
   [[nodiscard]] std::int64_t spans() const { return length / span; }
-  [[nodiscard]] std::int64_t grain() const { return kValuesForThread / length + 1; }
 
   [[nodiscard]] CodeRow row(std::int64_t index) const {
     // Far enough to cover the latency of memory.
@@ -143,19 +139,19 @@ void add_panels(const Matrix& matrix, const Activations& input, std::int64_t beg
 
 bool multiply_matrix(const Matrix& matrix, const float* input, std::int64_t input_rows, float* out,
                      ParallelFor parallel) {
-  // So many rows of the input stay in the cache while every panel meets them.
-  constexpr std::int64_t kRowsAtOnce = 128;
   constexpr std::int64_t kFewRows = 32;
   if (matrix.length == 0 || (input_rows > kFewRows && !matrix.vectors.beats_blas)) return false;
   Activations activations(matrix.length, matrix.span, matrix.vectors.lanes);
-  for (std::int64_t first = 0; first < input_rows; first += kRowsAtOnce) {
-    const std::int64_t rows = std::min(kRowsAtOnce, input_rows - first);
+  for (std::int64_t first = 0; first < input_rows; first += kInputsAtOnce) {
+    const std::int64_t rows = std::min(kInputsAtOnce, input_rows - first);
     if (!activations.assign(input + first * matrix.length, rows, parallel)) return false;
     float* results = out + first * matrix.count;
     std::fill_n(results, rows * matrix.count, 0.0F);
-    parallel(matrix.count, matrix.grain(), [&](std::int64_t begin, std::int64_t end) {
-      (activations.is_tiled() ? add_panels : add_dots)(matrix, activations, begin, end, results);
-    });
+    parallel(matrix.count, rows_for_thread(matrix.length),
+             [&](std::int64_t begin, std::int64_t end) {
+               (activations.is_tiled() ? add_panels : add_dots)(matrix, activations, begin, end,
+                                                                results);
+             });
   }
   return true;
 }
@@ -176,16 +172,15 @@ void decode_without_vectors(const BlockRows& rows, std::int64_t begin, std::int6
 void decode(const BlockRows& rows, float* out, ParallelFor parallel) {
   if (rows.length == 0) return;
   const VectorKernels* vectors = vector_kernels();
-  parallel(rows.count, kValuesForThread / rows.length + 1,
-           [&](std::int64_t begin, std::int64_t end) {
-             if (vectors == nullptr) return decode_without_vectors(rows, begin, end, out);
-             const Matrix matrix = matrix_of(rows, *vectors);
-             Panel panel(matrix, 1);
-             for (std::int64_t row = begin; row < end; ++row) {
-               panel.unpack(0, row);
-               vectors->expand(panel.view(), matrix.spans(), matrix.span, out + row * rows.length);
-             }
-           });
+  parallel(rows.count, rows_for_thread(rows.length), [&](std::int64_t begin, std::int64_t end) {
+    if (vectors == nullptr) return decode_without_vectors(rows, begin, end, out);
+    const Matrix matrix = matrix_of(rows, *vectors);
+    Panel panel(matrix, 1);
+    for (std::int64_t row = begin; row < end; ++row) {
+      panel.unpack(0, row);
+      vectors->expand(panel.view(), matrix.spans(), matrix.span, out + row * rows.length);
+    }
+  });
 }
 
 bool multiply(const BlockRows& rows, const float* input, std::int64_t input_rows, float* out,

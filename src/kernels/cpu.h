@@ -11,6 +11,14 @@ using RangeWork = std::function<void(std::int64_t begin, std::int64_t end)>;
 /// Cuts [0, count) into ranges of at least `grain`, and runs `work` on them in any threads.
 using ParallelFor = void (*)(std::int64_t count, std::int64_t grain, const RangeWork& work);
 
+/// The fewest rows of this length that a thread is worth waking for.
+[[nodiscard]] inline std::int64_t rows_for_thread(std::int64_t length) {
+  return 65536 / length + 1;
+}
+
+/// So many rows of the input stay in the cache while every row of the weight meets them.
+inline constexpr std::int64_t kInputsAtOnce = 128;
+
 /// Writes rows.count × rows.length values.
 void decode(const BlockRows& rows, float* out, ParallelFor parallel);
 void decode(const ScaledRows& rows, float* out, ParallelFor parallel);
@@ -30,6 +38,10 @@ void decode(const ScaledRows& rows, float* out, ParallelFor parallel);
 
 /// The same in fp32, a decoded row at a time. It returns false only for more than 16 input rows.
 [[nodiscard]] bool multiply(const ScaledRows& rows, const float* input, std::int64_t input_rows,
+                            float* out, ParallelFor parallel);
+
+/// The same in fp32, for any input. A result does not depend on the input's other rows either.
+[[nodiscard]] bool multiply(const HalfRows& rows, const float* input, std::int64_t input_rows,
                             float* out, ParallelFor parallel);
 
 /// Transposes a matrix of nibbles, given as `rows` × `columns` words whose nibbles are in AWQ's

@@ -56,41 +56,71 @@ __device__ __forceinline__ std::int64_t row_of_warp() {
   return std::int64_t{blockIdx.x} * kWarpsInBlock + threadIdx.y;
 }
 
+/// One row of a weight, which gives its values eight at a time.
+template <class Layout>
+struct BlockRow {
+  using Rows = BlockRows;
+  const std::uint8_t* data;
+
+  __device__ BlockRow(const Rows& rows, std::int64_t row) : data(rows.row<Layout>(row)) {}
+  __device__ void read(unsigned first, float* values) const {
+    decode_eight<Layout>(data, first, values);
+  }
+  static bool is_aligned(const Rows& rows) {
+    return Layout::kBytes % 2 != 0 || reinterpret_cast<std::uintptr_t>(rows.data) % 2 == 0;
+  }
+};
+
+struct HalfRow {
+  using Rows = HalfRows;
+  const std::uint16_t* data;
+  FloatType type;
+
+  __device__ HalfRow(const Rows& rows, std::int64_t row)
+      : data(rows.data + row * rows.length), type(rows.type) {}
+  __device__ void read(unsigned first, float* values) const {
+    load_eight(data, type, first, values);
+  }
+  static bool is_aligned(const Rows& rows) {
+    return rows.length % 8 == 0 && reinterpret_cast<std::uintptr_t>(rows.data) % 16 == 0;
+  }
+};
+
 // In both kernels a warp takes a row, and its lanes take neighbouring runs of eight values, so that
 // their reads coalesce.
 
-template <class Layout>
-__global__ void decode_rows(BlockRows rows, FloatType type, void* out) {
+template <class Row>
+__global__ void decode_rows(typename Row::Rows rows, FloatType type, void* out) {
   const std::int64_t row = row_of_warp();
   if (row >= rows.count) return;
-  const std::uint8_t* data = rows.row<Layout>(row);
+  const Row own(rows, row);
   for (unsigned first = 8 * threadIdx.x; first < rows.length; first += 8 * kWarp) {
     float values[8];
-    decode_eight<Layout>(data, first, values);
+    own.read(first, values);
     store_eight(values, type, row * rows.length + first, out);
   }
 }
 
 /// Multiplies by up to kInputs rows of the input. blockIdx.y says which.
-template <class Layout, int kInputs>
-__global__ void multiply_rows(BlockRows rows, FloatType type, const void* input,
+template <class Row, int kInputs>
+__global__ void multiply_rows(typename Row::Rows rows, FloatType type, const void* input,
                               std::int64_t input_rows, void* out) {
   const std::int64_t row = row_of_warp();
   if (row >= rows.count) return;
-  const std::uint8_t* data = rows.row<Layout>(row);
+  const Row own(rows, row);
   const std::int64_t first_input = std::int64_t{blockIdx.y} * kInputs;
   float sums[kInputs] = {};
 #pragma unroll(kInputs == 1 ? 2 : 1)
   for (unsigned first = 8 * threadIdx.x; first < rows.length; first += 8 * kWarp) {
     float weights[8];
-    decode_eight<Layout>(data, first, weights);
+    own.read(first, weights);
 #pragma unroll
     for (int i = 0; i < kInputs; ++i) {
       if (first_input + i >= input_rows) break;
       float values[8];
       load_eight(input, type, (first_input + i) * rows.length + first, values);
 #pragma unroll
-      for (int j = 0; j < 8; ++j) sums[i] += weights[j] * values[j];
+      for (int j = 0; j < 8; ++j) sums[i] = fmaf(weights[j], values[j], sums[i]);
     }
   }
 #pragma unroll
@@ -107,14 +137,10 @@ __global__ void multiply_rows(BlockRows rows, FloatType type, const void* input,
 }
 
 /// `floats` is what the kernel reads or writes 16 bytes at a time.
-template <class... Arguments>
-bool launch(void (*kernel)(BlockRows, Arguments...), unsigned passes, const void* floats,
-            void* stream, BlockRows rows, Arguments... arguments) {
-  bool aligned = reinterpret_cast<std::uintptr_t>(floats) % 16 == 0;
-  with_layout(rows.type, [&](auto layout) {
-    if (decltype(layout)::kBytes % 2 == 0)
-      aligned &= reinterpret_cast<std::uintptr_t>(rows.data) % 2 == 0;
-  });
+template <class Row, class Rows, class... Arguments>
+bool launch(void (*kernel)(Rows, Arguments...), unsigned passes, const void* floats, void* stream,
+            Rows rows, Arguments... arguments) {
+  const bool aligned = reinterpret_cast<std::uintptr_t>(floats) % 16 == 0 && Row::is_aligned(rows);
   if (!aligned || rows.count == 0 || rows.count > INT32_MAX || rows.length > INT32_MAX)
     return false;
   const dim3 grid((rows.count + kWarpsInBlock - 1) / kWarpsInBlock, passes);
@@ -128,28 +154,40 @@ bool launch(void (*kernel)(BlockRows, Arguments...), unsigned passes, const void
   return false;
 }
 
+template <class Row>
+bool launch_product(const typename Row::Rows& rows, FloatType type, const void* input,
+                    std::int64_t input_rows, void* out, void* stream) {
+  constexpr int kInputs = 8;
+  if (input_rows == 0 || input_rows > kMostCudaRows) return false;
+  const auto kernel = input_rows == 1 ? multiply_rows<Row, 1> : multiply_rows<Row, kInputs>;
+  return launch<Row>(kernel, (input_rows + kInputs - 1) / kInputs, input, stream, rows, type, input,
+                     input_rows, out);
+}
+
 }  // namespace
 
 bool decode_on_cuda(const BlockRows& rows, FloatType type, void* out, void* stream) {
   bool launched = false;
   with_layout(rows.type, [&](auto layout) {
-    launched = launch(decode_rows<decltype(layout)>, 1, out, stream, rows, type, out);
+    using Row = BlockRow<decltype(layout)>;
+    launched = launch<Row>(decode_rows<Row>, 1, out, stream, rows, type, out);
   });
   return launched;
 }
 
 bool multiply_on_cuda(const BlockRows& rows, FloatType type, const void* input,
                       std::int64_t input_rows, void* out, void* stream) {
-  constexpr int kInputs = 8;
-  if (input_rows == 0 || input_rows > kMostCudaRows) return false;
   bool launched = false;
   with_layout(rows.type, [&](auto layout) {
-    using Layout = decltype(layout);
-    const auto kernel = input_rows == 1 ? multiply_rows<Layout, 1> : multiply_rows<Layout, kInputs>;
-    launched = launch(kernel, (input_rows + kInputs - 1) / kInputs, input, stream, rows, type,
-                      input, input_rows, out);
+    launched =
+        launch_product<BlockRow<decltype(layout)>>(rows, type, input, input_rows, out, stream);
   });
   return launched;
+}
+
+bool multiply_on_cuda(const HalfRows& rows, FloatType type, const void* input,
+                      std::int64_t input_rows, void* out, void* stream) {
+  return launch_product<HalfRow>(rows, type, input, input_rows, out, stream);
 }
 
 }  // namespace bigtorch::detail::kernels

@@ -6,8 +6,6 @@
 
 namespace bigtorch::detail::kernels {
 
-enum class FloatType : std::uint8_t { kFloat, kHalf, kBFloat16 };
-
 /// The most rows of input that multiply_on_cuda takes.
 inline constexpr std::int64_t kMostCudaRows = 16;
 
@@ -20,6 +18,10 @@ inline constexpr std::int64_t kMostCudaRows = 16;
 
 /// Writes input × rowsᵀ, summed in fp32. The input and the result have the same type.
 [[nodiscard]] bool multiply_on_cuda(const BlockRows& rows, FloatType type, const void* input,
+                                    std::int64_t input_rows, void* out, void* stream);
+
+/// The same, for rows that are each aligned to 16 bytes.
+[[nodiscard]] bool multiply_on_cuda(const HalfRows& rows, FloatType type, const void* input,
                                     std::int64_t input_rows, void* out, void* stream);
 
 }  // namespace bigtorch::detail::kernels

@@ -9,6 +9,16 @@
 
 namespace bigtorch::detail::kernels {
 
+enum class FloatType : std::uint8_t { kFloat, kHalf, kBFloat16 };
+
+/// Rows of fp16 or bf16 numbers.
+struct HalfRows {
+  FloatType type = FloatType::kBFloat16;
+  const std::uint16_t* data = nullptr;
+  std::int64_t count = 0;
+  std::int64_t length = 0;
+};
+
 /// Says which stored row each row of a weight is.
 struct RowOrder {
   /// The first row that is wanted, counted from the first that is stored.

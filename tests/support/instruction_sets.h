@@ -10,12 +10,13 @@ namespace bigtorch {
 
 /// Runs `check` with the kernels of each instruction set that this CPU has.
 inline void for_each_instruction_set(const std::function<void(bool has_vectors)>& check) {
-  constexpr std::int64_t kVectorTargets = HWY_AVX2 | HWY_SSE4 | HWY_NEON;
+  constexpr std::int64_t kVectorTargets = HWY_AVX3 | HWY_AVX2 | HWY_SSE4 | HWY_NEON;
   const std::int64_t supported = hwy::SupportedTargets();
-  for (const std::int64_t target : {HWY_AVX2, HWY_SSE4, HWY_NEON, 0LL}) {
+  for (const std::int64_t target : {HWY_AVX3, HWY_AVX2, HWY_SSE4, HWY_NEON, 0LL}) {
     if ((supported & target) != target) continue;
     SCOPED_TRACE(target);
-    hwy::DisableTargets(kVectorTargets & ~target);
+    // Better targets have lower bits. A kernel that lacks this one falls back to the next.
+    hwy::DisableTargets(kVectorTargets & (target - 1));
     check(target != 0);
   }
   hwy::DisableTargets(0);

@@ -62,7 +62,7 @@ template <class Multiply>
 [[nodiscard]] inline at::Tensor multiply_stored(const at::Tensor& input, const at::Tensor& matrix,
                                                 const StoredRows& stored) {
   const StoredWeight& weight = weight_of(matrix).readable;
-  const bool whole_rows = weight.is_packed() && weight_of(matrix).shows_values(matrix) &&
+  const bool whole_rows = weight_of(matrix).shows_values(matrix) &&
                           matrix.size(0) == weight.row_length &&
                           matrix.size(1) == stored.rows.size() && matrix.t().is_contiguous();
   if (!whole_rows) return {};

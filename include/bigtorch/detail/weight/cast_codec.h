@@ -5,18 +5,24 @@
 #include <memory>
 #include <string>
 
+#include "bigtorch/detail/core/api.h"
 #include "bigtorch/detail/core/cast.h"
 #include "bigtorch/detail/core/system.h"
 #include "bigtorch/detail/weight/stored_weight.h"
 
 namespace bigtorch::detail {
 
+/// input × matrixᵀ in fp32 for a contiguous matrix of fp16 or bf16, as in Codec::multiply. It is
+/// undefined for any other dtype.
+[[nodiscard]] BIGTORCH_API at::Tensor multiply_halves(const at::Tensor& input,
+                                                      const at::Tensor& matrix);
+
 /// The values of another weight in another dtype. It serves compute_dtype and Module::to.
 class CastCodec final : public Codec {
  public:
   /// `name` is the tensor that an overflow blames.
-  CastCodec(const StoredWeight& before, std::string name)
-      : before_(before.codec), steps_{before.dtype}, name_(std::move(name)) {
+  CastCodec(const StoredWeight& before, at::ScalarType dtype, std::string name)
+      : before_(before.codec), steps_{before.dtype}, dtype_(dtype), name_(std::move(name)) {
     const auto* earlier = dynamic_cast<const CastCodec*>(before.codec.get());
     if (earlier == nullptr) return;
     // Casts do not nest, and one that rounded nothing is forgotten, so any number of them is cheap.
@@ -59,6 +65,12 @@ class CastCodec final : public Codec {
     }
   }
 
+  [[nodiscard]] at::Tensor multiply(const at::Tensor& input,
+                                    const StoredRows& stored) const override {
+    if (before_ || steps_.size() > 1 || dtype_ != at::kFloat) return {};
+    return multiply_halves(input, stored.parts[0].view({stored.rows.size(), input.size(1)}));
+  }
+
  private:
   [[nodiscard]] static bool holds_all_values(at::ScalarType wide, at::ScalarType narrow) {
     return wide == narrow ||
@@ -74,6 +86,7 @@ class CastCodec final : public Codec {
   std::shared_ptr<const Codec> before_;
   /// The dtype of the values that `before_` or the part gives, then each that has rounded them.
   c10::SmallVector<at::ScalarType, 2> steps_;
+  at::ScalarType dtype_;
   std::string name_;
 };
 
@@ -83,7 +96,7 @@ class CastCodec final : public Codec {
   if (dtype == weight.dtype) return weight;
   // A packed codec makes the first cast itself, and so keeps its fast products.
   if (!weight.is_packed() || weight.dtype != at::kFloat || !c10::isFloatingType(dtype))
-    weight.codec = std::make_shared<CastCodec>(weight, name);
+    weight.codec = std::make_shared<CastCodec>(weight, dtype, name);
   weight.dtype = dtype;
   return weight;
 }

@@ -1,0 +1,16 @@
+#include "bigtorch/detail/weight/cast_codec.h"
+#include "weight/cpu_kernels.h"
+#include "weight/cuda_kernels.h"
+
+namespace bigtorch::detail {
+
+at::Tensor multiply_halves(const at::Tensor& input, const at::Tensor& matrix) {
+  const bool is_fp16 = matrix.scalar_type() == at::kHalf;
+  if (!is_fp16 && matrix.scalar_type() != at::kBFloat16) return {};
+  const kernels::HalfRows rows{is_fp16 ? kernels::FloatType::kHalf : kernels::FloatType::kBFloat16,
+                               static_cast<const std::uint16_t*>(matrix.const_data_ptr()),
+                               matrix.size(0), matrix.size(1)};
+  return input.is_cpu() ? multiply_on_cpu(input, rows) : multiply_on_gpu(input, rows);
+}
+
+}  // namespace bigtorch::detail
