@@ -4,8 +4,8 @@
 
 #include <torch/library.h>
 
+#include <array>
 #include <mutex>
-#include <shared_mutex>
 #include <unordered_map>
 
 #include "bigtorch/detail/init/guards.h"
@@ -19,20 +19,26 @@ struct OpEntry {
   OpHandler handler;
 };
 
+using NamedEntry = std::pair<const c10::OperatorName, OpEntry>;
+
 /// An op's entry is made at its first call, and never destroyed, since tensors may outlive statics.
-const OpEntry& entry_of(const c10::OperatorHandle& op) {
+const NamedEntry& find_entry(const c10::OperatorHandle& op) {
   struct Known {
-    std::shared_mutex mutex;
+    std::mutex mutex;
     std::unordered_map<c10::OperatorName, OpEntry> entries;
   };
   static Known& known = *new Known;
-  {
-    const std::shared_lock lock(known.mutex);
-    const auto found = known.entries.find(op.operator_name());
-    if (found != known.entries.end()) return found->second;
-  }
   const std::lock_guard lock(known.mutex);
-  return known.entries.try_emplace(op.operator_name(), op).first->second;
+  return *known.entries.try_emplace(op.operator_name(), op).first;
+}
+
+/// Each thread remembers entries by the address of the op's name, which saves a hash and a lock.
+const OpEntry& entry_of(const c10::OperatorHandle& op) {
+  thread_local std::array<const NamedEntry*, 1021> recent{};
+  const c10::OperatorName& name = op.operator_name();
+  const NamedEntry*& entry = recent.at(reinterpret_cast<std::uintptr_t>(&name) % recent.size());
+  if (entry == nullptr || entry->first != name) entry = &find_entry(op);
+  return entry->second;
 }
 
 void route(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {

@@ -45,6 +45,8 @@ struct Totals {
 
 inline Settings settings;
 inline Totals totals;
+/// How often this thread has waited for a stream or an event.
+inline thread_local std::int64_t host_waits = 0;
 
 /// Changes a setting for a scope.
 template <class T>

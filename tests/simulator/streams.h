@@ -28,6 +28,7 @@ class Queue {
   }
 
   void await(std::uint64_t position) {
+    ++host_waits;
     std::unique_lock lock(mutex_);
     changed_.wait(lock, [&] { return done_ >= position; });
   }

@@ -4,9 +4,13 @@
 // With an accelerator, resident weights are marked too, and so is each result on an accelerator.
 // An op then runs where its weight is, and its other inputs are copied there. An op without a
 // weight, such as a residual add, runs where this thread's last weight was.
+//
+// The marks stay when only one device computes, since a mask or positions may still come from the
+// CPU. Most ops then have nothing to move, and run_if_together passes them on after one look.
 
 #include <deque>
 #include <optional>
+#include <typeinfo>
 
 #include "bigtorch/detail/memory/anchored.h"
 #include "bigtorch/detail/memory/offloaded.h"
@@ -38,7 +42,8 @@ class RecentUploads {
     }
     if (uploads_.size() == kMostUploads) uploads_.pop_back();
     // As lent memory, the copy never reaches the caller, who might change it.
-    const at::Tensor copy = tensor.to(device);
+    // Memory that is not pinned has been read when the call returns, so the host need not wait.
+    const at::Tensor copy = tensor.to(device, /*non_blocking=*/!tensor.is_pinned());
     uploads_.push_front({tensor.storage().getWeakStorageImpl(),
                          view_like(tensor, make_storage(nullptr, 0, c10::kMeta, nullptr)),
                          std::string(bytes(tensor)), stream,
@@ -110,6 +115,10 @@ inline void move_inputs(const Call& call, c10::Device device) {
   }
 }
 
+inline void follow(const at::Tensor& result) {
+  if (!result.is_cpu() && !result.is_meta() && !is_marked(result)) mark(result);
+}
+
 /// Marks the results that are on an accelerator. A parameter that Module::to has cast there stays a
 /// weight that ops follow.
 inline void follow_results(Call& call, c10::Device device, bool copies_anchor) {
@@ -117,9 +126,34 @@ inline void follow_results(Call& call, c10::Device device, bool copies_anchor) {
     // An anchor is a new tensor, which autograd would not know.
     if (copies_anchor && result.device() == device && !result.requires_grad())
       return anchored(result);
-    if (!result.is_cpu() && !result.is_meta() && !is_marked(result)) mark(result);
+    follow(result);
     return result;
   });
+}
+
+/// Runs the op if each of its tensors is an activation or a resident weight, and all are on one
+/// accelerator. Returns whether it did.
+[[nodiscard]] inline bool run_if_together(Call& call) {
+  std::optional<c10::Device> device;
+  bool together = !call.traits().reads_no_data;
+  bool has_weight = false;
+  call.each([&](const at::Tensor& tensor) {
+    if (tensor.is_cpu() && is_wrapped_number(tensor)) return;
+    const auto* held = backing_of(tensor);
+    const Backing* backing = held == nullptr ? nullptr : held->get();
+    has_weight = has_weight || backing != nullptr;
+    together = together && (backing == nullptr || typeid(*backing) == typeid(Anchored)) &&
+               device.value_or(tensor.device()) == tensor.device();
+    device = tensor.device();
+  });
+  if (!together || !device || device->is_cpu() || device->is_meta()) return false;
+  // A copy of a weight may have to become a weight.
+  if (has_weight && (call.traits().copies || call.traits().may_view)) return false;
+  if (has_weight && !call.traits().mutates) thread_position().device = device;
+  const Unintercepted plain;
+  call.pass_down();
+  if (!call.traits().mutates) call.each(follow);
+  return true;
 }
 
 }  // namespace bigtorch::detail

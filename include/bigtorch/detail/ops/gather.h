@@ -26,7 +26,7 @@ void for_each_run(std::span<const std::int64_t> numbers, const Visit& visit) {
   const RowRange all{0, std::ssize(rows)};
   if (weight.streamed == nullptr) {
     StoredRows stored{all, weight.resident.parts};
-    const at::Tensor numbers = at::tensor(rows, at::kLong).to(weight.device);
+    const at::Tensor numbers = at::tensor(rows, at::kLong).to(weight.device, /*non_blocking=*/true);
     for (at::Tensor& part : stored.parts) part = part.index_select(0, numbers);
     return stored;
   }
@@ -41,7 +41,7 @@ void for_each_run(std::span<const std::int64_t> numbers, const Visit& visit) {
   Pool& pool = *weight.pool;
   pool.await(
       pool.readers().start(weight.name, transfers, {.bytes_read = &pool.counters()->bytes_read}));
-  for (at::Tensor& part : stored.parts) part = part.to(weight.device);
+  for (at::Tensor& part : stored.parts) part = part.to(weight.device, /*non_blocking=*/true);
   return stored;
 }
 

@@ -28,6 +28,7 @@ inline void run_on_empty(Call& call, const at::Tensor& tensor) {
 
 inline void run_marked(Call& call, const OpHandler& handler) {
   if (handler.stage == OpHandler::Stage::kFirst && handler.handle(call)) return;
+  if (run_if_together(call)) return;
   if (call.traits().may_view) return call.pass_down();
   const at::Tensor empty =
       call.find([](const at::Tensor& tensor) { return backing_as<Empty>(tensor) != nullptr; });

@@ -41,7 +41,7 @@ class PickedRows {
            weight_of(table).label(), ", which has ", size, " rows");
     }
     for (std::int64_t& row : all) row = renumber(row);
-    indices_ = numbers.to(table.device(), indices.scalar_type());
+    indices_ = numbers.to(table.device(), indices.scalar_type(), /*non_blocking=*/true);
     table_ = gather(table.transpose(0, dim), rows_).transpose(0, dim);
   }
 
