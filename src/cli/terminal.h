@@ -5,6 +5,7 @@
 #include <bigtorch/error.h>
 #include <bigtorch/progress.h>
 #include <c10/util/Exception.h>
+#include <malloc.h>
 #include <unistd.h>
 
 #include <CLI/CLI.hpp>
@@ -46,6 +47,15 @@ inline bigtorch::Progress progress_bar(std::string label) {
   };
 }
 
+/// By default glibc moves blocks of up to 32 MiB into its heap, where the holes between activations
+/// can double the memory of the process. Large blocks go back to the system instead. The top of the
+/// heap is kept, or each token would give it back and fault it in again.
+inline void keep_the_heap_small() {
+  if (std::getenv("MALLOC_MMAP_THRESHOLD_") != nullptr) return;
+  mallopt(M_MMAP_THRESHOLD, 1 << 20);
+  mallopt(M_TRIM_THRESHOLD, 32 << 20);
+}
+
 /// Calls `define(app)`, then parses, which runs the app's callbacks. A refusal is a line on stderr
 /// and exit status 1.
 template <class Define>
@@ -54,6 +64,7 @@ int run_program(const char* name, int argc, char** argv, const Define& define) n
     std::cerr << name << ": " << bigtorch::printable(cause) << '\n';
     return 1;
   };
+  keep_the_heap_small();
   try {
     CLI::App app("", name);
     define(app);
