@@ -72,14 +72,14 @@ KeysAndValues Cache::append(std::size_t layer, const KeysAndValues& fresh, std::
 void Cache::rearrange(const std::vector<std::int64_t>& rows,
                       const std::vector<std::int64_t>& padding, std::int64_t new_length) {
   std::vector<std::int64_t> shifts;
-  bool stays = rows.size() == std::max<std::size_t>(padding_.size(), 1);
+  bool stays = true;
   for (std::size_t i = 0; i < rows.size(); ++i) {
     shifts.push_back(padding.at(i) - (padding_.empty() ? 0 : padding_.at(rows[i])));
     stays = stays && shifts[i] == 0 && std::cmp_equal(rows[i], i);
   }
   if (new_length == 0) layers_.clear();
   for (auto& [memory, first] : layers_) {
-    if (stays) break;
+    if (stays && memory.keys.size(0) == std::ssize(rows)) break;
     const std::int64_t new_first =
         first == 0 ? 0 : std::max<std::int64_t>(first + std::ranges::min(shifts), 0);
     const std::int64_t count = new_length - new_first;

@@ -1,15 +1,14 @@
 #pragma once
 
-// How the next token is chosen from the logits.
+// The rules that a model's files give for the choice of the next token. They apply to sampling too.
 
-#include <torch/utils.h>
+#include <torch/types.h>
 
 #include <algorithm>
 #include <limits>
 
 #include "bpe.h"
 #include "config.h"
-#include "language_model.h"
 
 namespace generate {
 
@@ -47,9 +46,9 @@ struct GreedyRules {
     return tokens;
   }
 
-  [[nodiscard]] std::int64_t choose(const torch::Tensor& logits, const Tokens& text,
+  /// The scores of the tokens that may follow `text`, from one row of fp32 logits on the CPU.
+  [[nodiscard]] torch::Tensor apply(torch::Tensor scores, const Tokens& text,
                                     std::int64_t made) const {
-    torch::Tensor scores = logits.flatten().cpu().to(torch::kFloat);
     if (repetition_penalty != 1 && penalty_span != 0) {
       const torch::Tensor seen = torch::tensor(text).slice(0, penalty_span < 0 ? 0 : -penalty_span);
       const torch::Tensor old = scores.index_select(0, seen);
@@ -60,25 +59,9 @@ struct GreedyRules {
     std::erase_if(tokens, [&](std::int64_t token) { return token < 0 || token >= scores.numel(); });
     if (!tokens.empty())
       scores = scores.index_fill(0, torch::tensor(tokens), -std::numeric_limits<float>::infinity());
-    return scores.argmax().item<std::int64_t>();
+    return scores;
   }
 };
-
-/// Calls `on_token` with each token until it returns false or there are `count`.
-template <class OnToken>
-Tokens greedy(LanguageModel& model, const GreedyRules& rules, const Tokens& prompt,
-              std::int64_t count, const OnToken& on_token) {
-  const c10::InferenceMode inference;
-  Cache cache;
-  Tokens text = prompt;
-  for (std::int64_t made = 0; made < count; ++made) {
-    const Tokens input(text.begin() + cache.length, text.end());
-    const torch::Tensor logits = model.forward(torch::tensor(input).unsqueeze(0), cache, 1);
-    text.push_back(rules.choose(logits, text, made));
-    if (!on_token(text.back())) break;
-  }
-  return {text.begin() + std::ssize(prompt), text.end()};
-}
 
 inline double read_repetition_penalty(const Config& config, std::string_view key) {
   const double penalty = config.get(key, 1.0);

@@ -1,6 +1,7 @@
-// bigtorch-generate: greedy text generation from a Hugging Face folder or a GGUF file, within a
-// memory budget.
+// bigtorch-generate: text generation from a Hugging Face folder or a GGUF file, within a memory
+// budget.
 
+#include <ATen/cpu/Utils.h>
 #include <bigtorch/bigtorch.h>
 
 #include <iomanip>
@@ -9,59 +10,58 @@
 #include "measure.h"
 #include "model_files.h"
 #include "models.h"
+#include "output.h"
 
 namespace generate {
 namespace {
 
-struct Arguments {
-  std::string model;
-  std::optional<std::string> prompt;
-  Tokens token_ids;
-  std::int64_t max_new_tokens = 32;
-  std::string max_memory;
+/// A model's name, and what the command line says about its weights.
+struct ModelArguments {
+  std::string name;
   std::string dtype;
   std::string compute_dtype;
   std::string quantize;
+};
+
+struct Arguments {
+  ModelArguments model;
+  ModelArguments draft;
+  std::vector<std::string> prompts;
+  std::vector<Tokens> token_ids;
+  GeneratorOptions generation{.seed = std::random_device()()};
+  std::optional<double> temperature;
+  std::string max_memory;
   std::string offload_folder;
   bool mmap = false;
   bool json = false;
 };
 
-/// Writes text as it comes: whole characters only, and no control codes but newline and tab.
-class TextStream {
- public:
-  void write(const std::string& bytes) {
-    pending_ += bytes;
-    const auto lead = std::find_if(pending_.rbegin(), pending_.rend(),
-                                   [](unsigned char c) { return c < 0x80 || c >= 0xC0; });
-    const int length =
-        lead == pending_.rend() ? 0 : std::countl_one(static_cast<unsigned char>(*lead));
-    if (length > lead - pending_.rbegin() + 1) return;
-    for (std::string_view rest = pending_; !rest.empty();) {
-      const std::string_view line = rest.substr(0, rest.find_first_of("\n\t"));
-      std::cout << bigtorch::printable(line) << rest.substr(line.size(), 1);
-      rest.remove_prefix(std::min(line.size() + 1, rest.size()));
-    }
-    pending_.clear();
-    std::cout.flush();
-  }
-
- private:
-  std::string pending_;
-};
+/// Whether weights of this dtype are multiplied faster in fp32, as they are by a CPU that has no
+/// instructions for it. They stay as they are in memory.
+bool is_faster_in_fp32(std::optional<at::ScalarType> dtype, const bigtorch::MaxMemory& budgets) {
+  if (dtype && !at::isReducedFloatingType(*dtype)) return false;
+  for (const auto& [device, bytes] : bigtorch::get_max_memory(budgets))
+    if (device.is_accelerator()) return false;
+  auto cpu = at::cpu::get_cpu_capabilities();
+  const auto has = [&](const char* name) { return cpu[name].isBool() && cpu[name].toBool(); };
+  return dtype == at::kHalf || !(has("avx512_bf16") || has("amx_bf16") || has("bf16"));
+}
 
 /// What the files call for, with the command line's choices over it.
-bigtorch::LoadOptions load_options(const Arguments& arguments, bigtorch::LoadOptions options) {
+bigtorch::LoadOptions load_options(const Arguments& arguments, const ModelArguments& model,
+                                   bigtorch::LoadOptions options) {
   options.max_memory = bigtorch::parse_max_memory(arguments.max_memory);
   options.mmap = arguments.mmap;
-  options.quantize = arguments.quantize;
+  options.quantize = model.quantize;
   options.offload_folder = arguments.offload_folder;
   const auto dtype_if_given = [](const std::string& name) {
     return name.empty() ? std::nullopt : std::optional(bigtorch::parse_dtype(name));
   };
-  if (!arguments.dtype.empty() || !arguments.compute_dtype.empty()) {
-    options.dtype = dtype_if_given(arguments.dtype);
-    options.compute_dtype = dtype_if_given(arguments.compute_dtype);
+  if (!model.dtype.empty() || !model.compute_dtype.empty()) {
+    options.dtype = dtype_if_given(model.dtype);
+    options.compute_dtype = dtype_if_given(model.compute_dtype);
+  } else if (is_faster_in_fp32(options.dtype, options.max_memory)) {
+    options.compute_dtype = at::kFloat;
   }
   // A tensor that the model has no place for means that the config does not describe the weights.
   options.strict = true;
@@ -69,18 +69,34 @@ bigtorch::LoadOptions load_options(const Arguments& arguments, bigtorch::LoadOpt
   return options;
 }
 
-void check_prompt(const Tokens& prompt, std::int64_t new_tokens, const LanguageModel& model) {
-  if (prompt.empty()) throw std::runtime_error("the prompt is empty");
-  for (const std::int64_t token : prompt) {
-    if (token >= 0 && token < model.vocab_size) continue;
-    throw std::runtime_error(
-        c10::str("token id ", token, " is outside the vocabulary of ", model.vocab_size));
-  }
-  if (std::ssize(prompt) + new_tokens - 1 > model.max_positions) {
-    throw std::runtime_error(c10::str("the prompt's ", prompt.size(), " tokens and ", new_tokens,
-                                      " new ones pass the model's ", model.max_positions,
-                                      " positions"));
-  }
+std::shared_ptr<LanguageModel> empty_model(const ModelFiles& files) {
+  auto model = bigtorch::init_empty_weights([&] { return make_model(files.config); });
+  files.config.note_unread();
+  return model;
+}
+
+bigtorch::LoadReport load_model(LanguageModel& model, const ModelFiles& files,
+                                const Arguments& arguments, const ModelArguments& choices) {
+  return bigtorch::load_checkpoint_and_dispatch(model, files.path,
+                                                load_options(arguments, choices, files.options));
+}
+
+std::shared_ptr<Draft> load_draft(const Arguments& arguments) {
+  if (arguments.draft.name.empty()) return nullptr;
+  if (arguments.draft.name == "lookup") return std::make_shared<LookupDraft>();
+  const ModelFiles files = open_model(arguments.draft.name);
+  const auto model = empty_model(files);
+  load_model(*model, files, arguments, arguments.draft);
+  return std::make_shared<ModelDraft>(model);
+}
+
+GeneratorOptions generator_options(const Arguments& arguments, const ModelFiles& files) {
+  GeneratorOptions options = arguments.generation;
+  options.rules = files.rules;
+  options.ends_at_stop = arguments.token_ids.empty();
+  const bool is_filtered = options.sampling.top_k != 0 || options.sampling.top_p != 1;
+  options.sampling.temperature = arguments.temperature.value_or(is_filtered ? 1 : 0);
+  return options;
 }
 
 void show_placement(const bigtorch::LoadReport& report) {
@@ -94,74 +110,136 @@ void show_placement(const bigtorch::LoadReport& report) {
   std::cerr << "\n\n";
 }
 
-void show_figures(const Tokens& tokens, const Stopwatch& watch, const bigtorch::LoadReport& report,
-                  bool json) {
-  if (json) {
-    nlohmann::ordered_json result{{"token_ids", tokens}};
-    watch.add_to(result);
-    result["streamed_bytes"] = report.streamed_bytes;
-    result["stall_s"] = report.counters().stall_seconds;
-    std::cout << result.dump() << '\n';
-    return;
+/// The sums over all steps.
+struct Totals {
+  std::int64_t tokens = 0;
+  std::int64_t passes = 0;
+  std::int64_t proposed = 0;
+  std::int64_t accepted = 0;
+
+  void add(const Step& step, Stopwatch& watch) {
+    std::int64_t made = 0;
+    for (const auto& [number, text] : step.tokens) made += std::ssize(text);
+    watch.mark(step.is_first ? 0 : made);
+    *this = {tokens + made, passes + 1, proposed + step.proposed, accepted + step.accepted};
   }
-  std::cout << std::endl;
+};
+
+void show_figures(const Totals& totals, const Stopwatch& watch, const GeneratorOptions& options) {
   std::cerr << std::setprecision(3) << '\n'
-            << tokens.size() << " tokens, the first after " << watch.ready_seconds() << " s";
+            << totals.tokens << " tokens, the first after " << watch.ready_seconds() << " s";
   if (const auto step = watch.seconds_per_token())
     std::cerr << ", then " << 1 / *step << " tokens/s";
+  if (totals.proposed > 0)
+    std::cerr << "; " << totals.accepted << " of " << totals.proposed << " proposals accepted";
+  if (options.sampling.temperature > 0) std::cerr << "; seed " << options.seed;
   std::cerr << '\n';
 }
 
+void show_json(const std::vector<Tokens>& texts, const Totals& totals, const Stopwatch& watch,
+               const GeneratorOptions& options, const bigtorch::LoadReport& report) {
+  nlohmann::ordered_json result{{"token_ids", texts}};
+  if (texts.size() == 1) result["token_ids"] = texts[0];
+  watch.add_to(result);
+  result["streamed_bytes"] = report.streamed_bytes;
+  result["stall_s"] = report.counters().stall_seconds;
+  result["passes"] = totals.passes;
+  result["proposed"] = totals.proposed;
+  result["accepted"] = totals.accepted;
+  if (options.sampling.temperature > 0) result["seed"] = options.seed;
+  std::cout << result.dump() << '\n';
+}
+
 void run(const Arguments& arguments) {
-  const ModelFiles files = open_model(arguments.model);
+  // cuDNN's attention makes a new plan for each length of the text, which takes longer than a
+  // token.
+  at::globalContext().setSDPUseCuDNN(false);
+  const ModelFiles files = open_model(arguments.model.name);
   std::optional<Tokenizer> tokenizer;
-  if (arguments.prompt) tokenizer = files.tokenizer();
-  const Tokens prompt = tokenizer ? tokenizer->encode(*arguments.prompt) : arguments.token_ids;
-  const Tokens stops = tokenizer ? files.rules.stops : Tokens();
+  std::vector<Tokens> prompts = arguments.token_ids;
+  if (prompts.empty()) {
+    tokenizer = files.tokenizer();
+    for (const std::string& text : arguments.prompts) prompts.push_back(tokenizer->encode(text));
+  }
 
   Stopwatch watch;
-  const auto model = bigtorch::init_empty_weights([&] { return make_model(files.config); });
-  files.config.note_unread();
-  check_prompt(prompt, arguments.max_new_tokens, *model);
-  const auto report = bigtorch::load_checkpoint_and_dispatch(
-      *model, files.path, load_options(arguments, files.options));
+  const auto model = empty_model(files);
+  GeneratorOptions options = generator_options(arguments, files);
+  // Mistakes show before the weights are read.
+  for (const Tokens& prompt : prompts) Generator(model, options).check(prompt);
+  options.draft = load_draft(arguments);
+  const auto report = load_model(*model, files, arguments, arguments.model);
   watch.mark();
 
-  TextStream out;
+  std::optional<Printer> printer;
   if (!arguments.json) {
     show_placement(report);
-    out.write(arguments.prompt.value_or(""));
+    printer.emplace(tokenizer ? arguments.prompts : std::vector<std::string>(prompts.size()),
+                    tokenizer, files.rules.stops);
   }
-  const auto on_token = [&](std::int64_t token) {
-    watch.mark();
-    if (std::count(stops.begin(), stops.end(), token) > 0) return false;
-    if (!arguments.json)
-      out.write(tokenizer ? tokenizer->decode(token) : std::to_string(token) + " ");
-    return true;
-  };
-  const Tokens tokens = greedy(*model, files.rules, prompt, arguments.max_new_tokens, on_token);
-  show_figures(tokens, watch, report, arguments.json);
+  Totals totals;
+  const auto texts = Generator(model, options).generate(prompts, [&](const Step& step) {
+    totals.add(step, watch);
+    if (printer) printer->add(step);
+  });
+  arguments.json ? show_json(texts, totals, watch, options, report)
+                 : show_figures(totals, watch, options);
+}
+
+void define_input(CLI::App& app, Arguments& arguments) {
+  // Each is taken as it comes. As a list, CLI11 would cut up a prompt such as "[a, b]".
+  auto* input = app.add_option_group("input")->require_option(1);
+  input
+      ->add_option_function<std::string>(
+          "--prompt", [&](const std::string& text) { arguments.prompts.push_back(text); },
+          "The text to continue. Repeat it for a batch")
+      ->trigger_on_parse();
+  input
+      ->add_option_function<Tokens>(
+          "--token-ids", [&](const Tokens& ids) { arguments.token_ids.push_back(ids); },
+          "As in 1,2,3. Makes exactly N tokens. Repeat it for a batch")
+      ->delimiter(',')
+      ->allow_extra_args(false)
+      ->trigger_on_parse();
+}
+
+void define_generation(CLI::App& app, Arguments& arguments) {
+  GeneratorOptions& options = arguments.generation;
+  app.add_option("--max-new-tokens", options.max_new_tokens)
+      ->check(CLI::Range(1, 1 << 24))
+      ->capture_default_str();
+  app.add_option("--batch-size", options.batch_size, "The most prompts at a time. Default: all")
+      ->check(CLI::Range(1, 1 << 24));
+  app.add_option("--temperature", arguments.temperature,
+                 "Default: 0, which is greedy, or 1 with --top-k or --top-p");
+  app.add_option("--top-k", options.sampling.top_k, "Sample from this many of the best tokens");
+  app.add_option("--top-p", options.sampling.top_p,
+                 "Sample from the best tokens that have this probability together");
+  app.add_option("--seed", options.seed, "For sampling. Default: a random one");
+  auto* draft = app.add_option("--draft", arguments.draft.name,
+                               "A smaller model or a quantised copy that proposes tokens, or "
+                               "'lookup' to take them from the text so far");
+  app.add_option("--draft-quantize", arguments.draft.quantize, "As --quantize, for the draft")
+      ->needs(draft);
+  app.add_option("--draft-tokens", options.proposals,
+                 "The proposals for each pass. Default: chosen from measurements")
+      ->needs(draft);
 }
 
 void define(CLI::App& app, Arguments& arguments) {
-  app.description("Greedy generation with GPT-2, Llama, Mistral or Qwen, within a memory budget.");
-  app.add_option("model", arguments.model,
+  app.description("Generates text with GPT-2, Llama, Mistral or Qwen, within a memory budget.");
+  app.add_option("model", arguments.model.name,
                  "A Hugging Face folder, a model id in the local cache, or a GGUF file")
       ->required();
-  auto* input = app.add_option_group("input")->require_option(1);
-  input->add_option("--prompt", arguments.prompt, "The text to continue");
-  input->add_option("--token-ids", arguments.token_ids, "As in 1,2,3. Makes exactly N tokens")
-      ->delimiter(',')
-      ->allow_extra_args(false);
-  app.add_option("--max-new-tokens", arguments.max_new_tokens)
-      ->check(CLI::Range(1, 1 << 24))
-      ->capture_default_str();
+  define_input(app, arguments);
+  define_generation(app, arguments);
   app.add_option("--max-memory", arguments.max_memory,
                  "As in 0=10GiB,cpu=2GB. Default: what is free");
-  app.add_option("--dtype", arguments.dtype, "Default: the checkpoint's");
-  app.add_option("--compute-dtype", arguments.compute_dtype,
-                 "Convert weights to this as they are used");
-  app.add_option("--quantize", arguments.quantize, "q8_0 or q4_k: quantise matrices as they load");
+  app.add_option("--dtype", arguments.model.dtype, "Default: the checkpoint's");
+  app.add_option("--compute-dtype", arguments.model.compute_dtype,
+                 "Convert weights to this as they are used. Default: the faster for the machine");
+  app.add_option("--quantize", arguments.model.quantize,
+                 "q8_0 or q4_k: quantise matrices as they load");
   app.add_option("--offload-folder", arguments.offload_folder,
                  "For weights that --quantize makes and that do not fit");
   app.add_flag("--mmap", arguments.mmap, "Use the file's pages instead of reading it");

@@ -8,6 +8,7 @@
 #include <chrono>
 #include <fstream>
 #include <nlohmann/json.hpp>
+#include <numeric>
 #include <optional>
 #include <string>
 #include <vector>
@@ -23,23 +24,30 @@ inline std::int64_t status_bytes(const std::string& field) {
   return 0;
 }
 
-/// Mark once after the load, then after each token.
+/// Mark once after the load, then after each pass of the model.
 class Stopwatch {
  public:
-  void mark() {
+  /// `tokens` are those that the pass made, or 0 for a pass over prompts, which does not count.
+  void mark(std::int64_t tokens = 1) {
     const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start_;
+    const std::int64_t bytes_read = usage().ru_inblock * kBlock;
+    if (seconds_.size() > 1 && tokens > 0) {
+      steps_.push_back(elapsed.count() - seconds_.back());
+      step_tokens_.push_back(tokens);
+      step_bytes_ += bytes_read - bytes_read_;
+    }
     seconds_.push_back(elapsed.count());
-    bytes_read_.push_back(usage().ru_inblock * kBlock);
+    bytes_read_ = bytes_read;
   }
 
-  /// The median after the first token.
+  /// The median after the first token, or the mean if some passes made more tokens than others.
   [[nodiscard]] std::optional<double> seconds_per_token() const {
-    std::vector<double> steps;
-    for (std::size_t i = 2; i < seconds_.size(); ++i)
-      steps.push_back(seconds_[i] - seconds_[i - 1]);
-    if (steps.empty()) return std::nullopt;
+    if (steps_.empty()) return std::nullopt;
+    if (std::ranges::min(step_tokens_) != std::ranges::max(step_tokens_)) return mean();
+    std::vector<double> steps = steps_;
     std::sort(steps.begin(), steps.end());
-    return (steps[(steps.size() - 1) / 2] + steps[steps.size() / 2]) / 2;
+    return (steps[(steps.size() - 1) / 2] + steps[steps.size() / 2]) /
+           static_cast<double>(2 * step_tokens_[0]);
   }
 
   [[nodiscard]] double ready_seconds() const { return seconds_.at(1); }
@@ -53,13 +61,21 @@ class Stopwatch {
     result["disk_read_bytes"] = usage().ru_inblock * kBlock;
     result["disk_written_bytes"] = usage().ru_oublock * kBlock;
     result["baseline_rss_bytes"] = baseline_;
-    if (step)
-      result["disk_read_bytes_per_token"] =
-          (bytes_read_.back() - bytes_read_[1]) / (std::ssize(bytes_read_) - 2);
+    if (!step) return;
+    result["disk_read_bytes_per_token"] = step_bytes_ / tokens();
+    result["mean_s_per_token"] = mean();
   }
 
  private:
   static constexpr std::int64_t kBlock = 512;
+
+  [[nodiscard]] std::int64_t tokens() const {
+    return std::reduce(step_tokens_.begin(), step_tokens_.end());
+  }
+
+  [[nodiscard]] double mean() const {
+    return std::reduce(steps_.begin(), steps_.end()) / static_cast<double>(tokens());
+  }
 
   static rusage usage() {
     rusage now{};
@@ -70,7 +86,11 @@ class Stopwatch {
   std::int64_t baseline_ = status_bytes("VmRSS");
   std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
   std::vector<double> seconds_;
-  std::vector<std::int64_t> bytes_read_;
+  std::int64_t bytes_read_ = 0;
+  /// The passes after the first token.
+  std::vector<double> steps_;
+  std::vector<std::int64_t> step_tokens_;
+  std::int64_t step_bytes_ = 0;
 };
 
 }  // namespace generate

@@ -1,6 +1,7 @@
 // What bigtorch-generate makes of a model's files. tests/python/make_generate_fixtures.py holds the
 // cases, and asks transformers for each answer.
 
+#include "generate/generator.h"
 #include "generate/model_files.h"
 #include "generate/models.h"
 #include "programs/command.h"
@@ -38,9 +39,8 @@ Tokens greedy_tokens(const fs::path& path, const Tokens& prompt) {
   LoadOptions options = files.options;
   options.device_map = DeviceMap{{"", "cpu"}};
   load_checkpoint_and_dispatch(model, files.path, options);
-  return generate::greedy(*model, files.rules, prompt, 16, [&](std::int64_t token) {
-    return std::count(files.rules.stops.begin(), files.rules.stops.end(), token) == 0;
-  });
+  return generate::Generator(model, {.rules = files.rules, .max_new_tokens = 16})
+      .generate({prompt})[0];
 }
 
 nlohmann::json encode_texts(const fs::path& path, const nlohmann::json& texts) {
