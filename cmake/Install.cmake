@@ -9,6 +9,7 @@ configure_package_config_file(cmake/bigtorchConfig.cmake.in bigtorchConfig.cmake
 write_basic_package_version_file(bigtorchConfigVersion.cmake COMPATIBILITY SameMinorVersion)
 install(FILES "${PROJECT_BINARY_DIR}/bigtorchConfig.cmake" "${PROJECT_BINARY_DIR}/bigtorchConfigVersion.cmake"
               cmake/bigtorchTorch.cmake DESTINATION "${package_dir}")
+install(PROGRAMS python/bigtorch_export.py TYPE BIN)
 install(FILES LICENSE TYPE DOC)
 
 if(PROJECT_IS_TOP_LEVEL)

@@ -12,6 +12,7 @@ target_link_libraries(
 add_source_group(bigtorch runtime init load memory ops plan weight)
 add_source_group(bigtorch files formats io)
 add_source_group(bigtorch core core)
+add_source_group(bigtorch exported exported)
 
 # The kernels include no LibTorch header, so each is compiled alone. Highway needs optimising even in
 # a debug build, where the tests would otherwise take minutes.

@@ -14,7 +14,7 @@ target_precompile_headers(bigtorch_tests PRIVATE <torch/torch.h> <gtest/gtest.h>
 set_target_properties(bigtorch_tests PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
 
 add_source_group(bigtorch_tests model module plan init flat util)
-add_source_group(bigtorch_tests files formats io load)
+add_source_group(bigtorch_tests files formats io load exported)
 add_source_group(bigtorch_tests runtime memory ops weight)
 add_source_group(bigtorch_tests devices support simulator device)
 

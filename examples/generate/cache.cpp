@@ -50,23 +50,31 @@ KeysAndValues Cache::past(std::size_t layer) const {
   return slots_of(layers_[layer].memory, 0, length - layers_[layer].first);
 }
 
-KeysAndValues Cache::append(std::size_t layer, const KeysAndValues& fresh, std::int64_t window) {
+KeysAndValues Cache::reserve(std::size_t layer, const KeysAndValues& like, std::int64_t count,
+                             std::int64_t window) {
   if (layer >= layers_.size()) layers_.resize(layer + 1);
   auto& [memory, first] = layers_[layer];
-  const std::int64_t end = length + fresh.keys.size(kSlotDim);
+  const std::int64_t end = length + count;
   const std::int64_t seen = std::max<std::int64_t>(length - (window - 1), 0);
   TORCH_CHECK(seen >= first, "the cache was cut back to before its sliding window");
   if (!memory.keys.defined() || end - first > memory.keys.size(kSlotDim)) {
     const std::int64_t kept = std::max(first, seen - kMostCut);
-    KeysAndValues larger = new_slots(fresh, fresh.keys.size(0), end - kept + kSlotsAhead);
+    KeysAndValues larger = new_slots(like, like.keys.size(0), end - kept + kSlotsAhead);
     if (length > kept)
       copy_slots(slots_of(larger, 0, length - kept),
                  slots_of(memory, kept - first, length - first));
     memory = std::move(larger);
     first = kept;
   }
-  copy_slots(slots_of(memory, length - first, end - first), fresh);
   return slots_of(memory, seen - first, end - first);
+}
+
+KeysAndValues Cache::append(std::size_t layer, const KeysAndValues& fresh, std::int64_t window) {
+  const std::int64_t count = fresh.keys.size(kSlotDim);
+  KeysAndValues seen = reserve(layer, fresh, count, window);
+  const std::int64_t end = seen.keys.size(kSlotDim);
+  copy_slots(slots_of(seen, end - count, end), fresh);
+  return seen;
 }
 
 void Cache::rearrange(const std::vector<std::int64_t>& rows,

@@ -47,6 +47,11 @@ class Cache {
   KeysAndValues append(std::size_t layer, const KeysAndValues& fresh,
                        std::int64_t window = kWholeContext);
 
+  /// The same for a model that writes its `count` new slots itself. `like` has the batch, the
+  /// heads, the dtype and the device.
+  KeysAndValues reserve(std::size_t layer, const KeysAndValues& like, std::int64_t count,
+                        std::int64_t window = kWholeContext);
+
   /// Keeps the texts in `rows`, moves each so that it has its entry of `padding` before it, and
   /// cuts them all off after `new_length` slots. Padding past that slot applies to the next tokens.
   /// Nothing is copied if the rows and their padding stay as they are.

@@ -15,6 +15,9 @@ class LanguageModel : public torch::nn::Module {
   /// `last` last ones as [batch, last, vocabulary], on any device.
   virtual torch::Tensor forward(const torch::Tensor& tokens, Cache& cache, std::int64_t last) = 0;
 
+  /// The module whose tensors have the checkpoint's names.
+  virtual torch::nn::Module& weights() { return *this; }
+
   std::int64_t vocab_size = 0;
   std::int64_t max_positions = 0;
 };

@@ -11,6 +11,7 @@
 #include "model_files.h"
 #include "models.h"
 #include "output.h"
+#include "program.h"
 
 namespace generate {
 namespace {
@@ -32,6 +33,7 @@ struct Arguments {
   std::optional<double> temperature;
   std::string max_memory;
   std::string offload_folder;
+  std::string program;
   bool mmap = false;
   bool json = false;
 };
@@ -77,7 +79,7 @@ std::shared_ptr<LanguageModel> empty_model(const ModelFiles& files) {
 
 bigtorch::LoadReport load_model(LanguageModel& model, const ModelFiles& files,
                                 const Arguments& arguments, const ModelArguments& choices) {
-  return bigtorch::load_checkpoint_and_dispatch(model, files.path,
+  return bigtorch::load_checkpoint_and_dispatch(model.weights(), files.path,
                                                 load_options(arguments, choices, files.options));
 }
 
@@ -163,7 +165,8 @@ void run(const Arguments& arguments) {
   }
 
   Stopwatch watch;
-  const auto model = empty_model(files);
+  const auto model = arguments.program.empty() ? empty_model(files)
+                                               : open_program(arguments.program, files.config);
   GeneratorOptions options = generator_options(arguments, files);
   // Mistakes show before the weights are read.
   for (const Tokens& prompt : prompts) Generator(model, options).check(prompt);
@@ -227,10 +230,14 @@ void define_generation(CLI::App& app, Arguments& arguments) {
 }
 
 void define(CLI::App& app, Arguments& arguments) {
-  app.description("Generates text with GPT-2, Llama, Mistral or Qwen, within a memory budget.");
+  app.description(
+      "Generates text with GPT-2, Llama, Mistral, Qwen or an exported program, within a "
+      "memory budget.");
   app.add_option("model", arguments.model.name,
                  "A Hugging Face folder, a model id in the local cache, or a GGUF file")
       ->required();
+  app.add_option("--program", arguments.program,
+                 "A .pt2 file from bigtorch_export.py, to run in place of the built-in model");
   define_input(app, arguments);
   define_generation(app, arguments);
   app.add_option("--max-memory", arguments.max_memory,

@@ -43,7 +43,8 @@ std::shared_ptr<LanguageModel> make_model(const Config& config) {
   const auto type = config.get<std::string>("model_type");
   if (!classes.contains(type)) {
     config.refuse("the model type " + Config::quote(type) +
-                  " is not implemented; gpt2, llama, mistral, qwen2 and qwen3 are");
+                  " is not implemented; gpt2, llama, mistral, qwen2 and qwen3 are. Export it with "
+                  "bigtorch_export.py, and give that file to --program");
   }
   config.require("architectures", nlohmann::json::array({classes.at(type)}));
   check_common_keys(config);

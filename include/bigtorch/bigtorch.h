@@ -10,6 +10,7 @@
 #include "bigtorch/dispatch.h"
 #include "bigtorch/dtype.h"
 #include "bigtorch/error.h"
+#include "bigtorch/exported.h"
 #include "bigtorch/flat/container.h"
 #include "bigtorch/flat/flatten.h"
 #include "bigtorch/init/empty_weights.h"

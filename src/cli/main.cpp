@@ -4,6 +4,7 @@
 
 #include "inspect.h"
 #include "plan.h"
+#include "run.h"
 
 namespace cli {
 namespace {
@@ -99,6 +100,8 @@ void define(CLI::App& app, Arguments& arguments) {
       ->excludes(
           sub->add_option("--max-shard-size", arguments.max_shard_size)->capture_default_str());
   sub->callback([&] { convert(arguments); });
+
+  define_run(app);
 }
 
 }  // namespace

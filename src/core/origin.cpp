@@ -43,6 +43,7 @@ void set_origin(const at::Tensor& tensor, Origin origin) {
 }
 
 void note_overwrite(const at::Tensor& buffer, const at::Tensor& value) {
+  if (origin_of(buffer) == Origin::kNeverSaved) return;
   // Many checkpoints hold computed buffers too, with the very values that the constructor gives.
   const auto is_readable = [](const at::Tensor& t) {
     return !t.is_meta() && has_data(t.storage());
@@ -58,6 +59,7 @@ bool is_computed_buffer(const at::Tensor& buffer) {
   if (buffer.is_meta()) return false;
   if (buffer.numel() == 0) return true;
   const Origin origin = origin_of(buffer);
+  if (origin == Origin::kNeverSaved) return true;
   if (origin != Origin::kComputed && origin != Origin::kUnknown) return false;
   if (buffer.eq(0).all().item<bool>() || buffer.eq(1).all().item<bool>()) return false;
   return origin == Origin::kComputed || !looks_random(buffer);
@@ -65,7 +67,7 @@ bool is_computed_buffer(const at::Tensor& buffer) {
 
 bool was_computed_in_constructor(const at::Tensor& buffer) {
   const Origin origin = origin_of(buffer);
-  return origin == Origin::kComputedThenLoaded ||
+  return origin == Origin::kComputedThenLoaded || origin == Origin::kNeverSaved ||
          (origin == Origin::kComputed && is_computed_buffer(buffer));
 }
 

@@ -11,6 +11,23 @@ namespace {
 constexpr const char* kFlatBufferKey = "buffer";
 constexpr const char* kFlatMetadataKey = "bigtorch.flat";
 
+std::vector<detail::Outgoing> outgoing_tensors(const LazyTensors& tensors) {
+  detail::refuse_to_save_bare_codes(tensors);
+  std::vector<detail::Outgoing> outgoing;
+  for (const auto& [name, tensor] : tensors)
+    outgoing.push_back({name, {tensor, tensor.scalar_type()}});
+  return outgoing;
+}
+
+void write_one_file(const std::filesystem::path& file, std::vector<detail::Outgoing> tensors,
+                    const detail::Metadata& metadata) {
+  const detail::FolderUpdate update(file.parent_path());
+  detail::TensorWriter writer;
+  detail::write_safetensors(update.create(file.filename()), std::move(tensors), metadata, writer);
+  update.publish(file.filename());
+  update.barrier();
+}
+
 }  // namespace
 
 void save_model(ModuleRef model, const std::filesystem::path& folder, const SaveOptions& options) {
@@ -25,11 +42,11 @@ void save_model(ModuleRef model, const std::filesystem::path& folder, const Save
 void save_tensors(const LazyTensors& tensors, const std::filesystem::path& folder,
                   const SaveOptions& options) {
   if (options.dtype) detail::refuse_to_cast_codes(tensors);
-  detail::refuse_to_save_bare_codes(tensors);
-  std::vector<detail::Outgoing> outgoing;
-  for (const auto& [name, tensor] : tensors)
-    outgoing.push_back({name, {tensor, tensor.scalar_type()}});
-  detail::save_sharded(std::move(outgoing), folder, options);
+  detail::save_sharded(outgoing_tensors(tensors), folder, options);
+}
+
+void save_file(const LazyTensors& tensors, const std::filesystem::path& file) {
+  write_one_file(file, outgoing_tensors(tensors), {{"format", "pt"}});
 }
 
 void offload_state_dict(const std::filesystem::path& save_dir, const StateDict& state_dict) {
@@ -40,13 +57,8 @@ void offload_state_dict(const std::filesystem::path& save_dir, const StateDict& 
 
 void save_flat_model(const FlatModel& flat, const std::filesystem::path& file) {
   (void)detail::flat_views(flat.buffer, flat.metadata);
-  const detail::FolderUpdate update(file.parent_path());
-  detail::TensorWriter writer;
-  detail::write_safetensors(update.create(file.filename()),
-                            {detail::outgoing(kFlatBufferKey, flat.buffer)},
-                            {{"format", "pt"}, {kFlatMetadataKey, to_json(flat.metadata)}}, writer);
-  update.publish(file.filename());
-  update.barrier();
+  write_one_file(file, {detail::outgoing(kFlatBufferKey, flat.buffer)},
+                 {{"format", "pt"}, {kFlatMetadataKey, to_json(flat.metadata)}});
 }
 
 FlatModel load_flat_model(const std::filesystem::path& file) {

@@ -4,6 +4,7 @@
 
 #include "bigtorch/detail/core/system.h"
 #include "formats/pickled_tensors.h"
+#include "formats/pt2.h"
 
 namespace bigtorch::detail {
 namespace {
@@ -59,6 +60,7 @@ FileContents read_torch_zip(const FilePtr& file, const CheckpointOptions& option
   ZipArchive zip(file, options.offload_folder);
   const std::string main = "data.pkl";
   const auto name = zip.find_by_basename(main);
+  if (!name && is_pt2(zip)) return read_pt2_weights(std::move(zip), file->name());
   if (!name)
     fail<CheckpointError>(file->name(),
                           " is a zip file, but not one that torch saved: it has no data.pkl");

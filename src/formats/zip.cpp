@@ -117,6 +117,14 @@ std::optional<std::string> ZipArchive::find_by_basename(const std::string& basen
   return best;
 }
 
+std::vector<std::string> ZipArchive::names() const {
+  std::vector<std::string> result;
+  result.reserve(entries_.size());
+  for (const auto& [name, entry] : entries_) result.push_back(name);
+  std::ranges::sort(result, {}, [&](const std::string& name) { return entries_.at(name).header; });
+  return result;
+}
+
 const ZipArchive::Entry& ZipArchive::entry(const std::string& name) const {
   const auto found = entries_.find(name);
   if (found == entries_.end())

@@ -3,6 +3,7 @@
 #include <optional>
 #include <string>
 #include <unordered_map>
+#include <vector>
 
 #include "formats/deflate.h"
 
@@ -25,6 +26,9 @@ class ZipArchive {
   /// The shortest name whose last component is this.
   [[nodiscard]] std::optional<std::string> find_by_basename(const std::string& basename) const;
   [[nodiscard]] bool contains(const std::string& name) const { return entries_.contains(name); }
+  /// In the order in which the records lie in the file.
+  [[nodiscard]] std::vector<std::string> names() const;
+  [[nodiscard]] std::uint32_t checksum(const std::string& name) const { return entry(name).crc; }
   [[nodiscard]] Record record(const std::string& name);
   [[nodiscard]] std::string read(const std::string& name, std::int64_t most_bytes) const;
 

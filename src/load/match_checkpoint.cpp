@@ -2,9 +2,12 @@
 
 #include "bigtorch/detail/load/match_checkpoint.h"
 
+#include <torch/nn/module.h>
+
 #include <exception>
 
 #include "bigtorch/detail/load/match.h"
+#include "bigtorch/detail/load/own_rules.h"
 #include "formats/composite.h"
 #include "formats/nested.h"
 
@@ -78,6 +81,8 @@ EntryAttempt try_entry(const ModuleTree& tree, OpenedCheckpoint& opened, const s
       if (may_be_quantised(entry.tensors, kept))
         entry.tensors = decode_quantised(entry.tensors, opened, kept);
     }
+    if (const auto* model = dynamic_cast<const HasOwnRules*>(tree[0].module))
+      entry.tensors = run_rules(model->own_rules(), std::move(entry.tensors)).tensors;
     attempt.matcher = std::make_unique<Matcher>(
         tree, run_rules(options.rules, std::move(entry.tensors)), origin, options.allow_missing);
   } catch (const CheckpointError&) {

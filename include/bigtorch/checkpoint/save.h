@@ -30,6 +30,9 @@ BIGTORCH_API void save_model(ModuleRef model, const std::filesystem::path& folde
 BIGTORCH_API void save_tensors(const LazyTensors& tensors, const std::filesystem::path& folder,
                                const SaveOptions& options = {});
 
+/// Writes one safetensors file, which appears only once it is whole.
+BIGTORCH_API void save_file(const LazyTensors& tensors, const std::filesystem::path& file);
+
 struct GgufOptions {
   /// "q8_0" or "q4_k", for the matrices. Default: every tensor keeps its dtype.
   std::string quantize{};

@@ -19,6 +19,8 @@ enum class Origin : std::uint8_t {
   kComputedThenLoaded,
   /// It is random or unfilled, or holds loaded values.
   kArbitrary,
+  /// Python keeps it out of the state dict, so no checkpoint has it, whatever it holds.
+  kNeverSaved,
 };
 
 /// The record belongs to the tensor and not to its data, so it survives Module::to.

@@ -6,8 +6,24 @@
 
 namespace bigtorch::detail {
 
-/// For `_grouped_mm` of tokens and stacked experts, where `offs` has the end of each expert's
-/// tokens. It becomes one product for each expert that has tokens, so no other expert is read.
+/// Multiplies tokens that are sorted by expert with the stacked experts. `offsets` has the end of
+/// each expert's tokens. An expert without tokens is not read.
+[[nodiscard]] inline at::Tensor grouped_product(const at::Tensor& tokens, const at::Tensor& experts,
+                                                const at::Tensor& offsets) {
+  const at::Tensor ends = offsets.to(at::kCPU, at::kLong).contiguous();
+  at::Tensor result =
+      at::zeros({tokens.size(0), experts.size(2)}, tokens.options().device(experts.device()));
+  std::int64_t begin = 0;
+  for (std::int64_t expert = 0; expert < ends.numel(); ++expert) {
+    const std::int64_t end = ends.const_data_ptr<std::int64_t>()[expert];
+    if (end > begin)
+      result.slice(0, begin, end).copy_(tokens.slice(0, begin, end).mm(experts[expert]));
+    begin = end;
+  }
+  return result;
+}
+
+/// For `_grouped_mm` of tokens and stacked experts.
 inline bool handle_grouped_mm(Call& call) {
   apply_autocast(call);
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
@@ -21,17 +37,7 @@ inline bool handle_grouped_mm(Call& call) {
                      offsets.sizes() == at::IntArrayRef(experts.size(0)) && !has_bias &&
                      (call[4].isNone() || call[4].toScalarType() == tokens.scalar_type());
   if (!usual) return false;
-  const at::Tensor ends = offsets.to(at::kCPU, at::kLong).contiguous();
-  const at::Tensor result =
-      at::zeros({tokens.size(0), experts.size(2)}, tokens.options().device(experts.device()));
-  std::int64_t begin = 0;
-  for (std::int64_t expert = 0; expert < experts.size(0); ++expert) {
-    const std::int64_t end = ends.const_data_ptr<std::int64_t>()[expert];
-    const at::Tensor group = tokens.slice(0, begin, end);
-    if (group.size(0) > 0) result.slice(0, begin, end).copy_(group.mm(experts[expert]));
-    begin = end;
-  }
-  call.finish({result});
+  call.finish({grouped_product(tokens, experts, offsets)});
   return true;
 }
 

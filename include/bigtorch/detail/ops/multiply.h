@@ -110,6 +110,9 @@ template <class Multiply>
 [[nodiscard]] inline at::Tensor multiply_by_weight(const at::Tensor& input,
                                                    const at::Tensor& matrix) {
   const Offloaded& weight = weight_of(matrix);
+  // An expert that got no tokens is not read.
+  if (input.numel() == 0)
+    return input.narrow(-1, 0, 1).matmul(input.new_zeros({1, matrix.size(1)}));
   const bool cut = !weight.fits_window(weight.rows_of(matrix));
   const auto multiply = [&](const at::Tensor& part, const at::Tensor& block) {
     if (weight.readable.codec) return multiply_decoding(part, block, cut);
@@ -151,7 +154,8 @@ template <class Multiply>
   const at::Tensor& weight = on_left ? left : right;
   const at::Tensor& other = on_left ? right : left;
   if (!is_placeholder(weight) || weight.dim() != 2 || weight.numel() == 0 || other.dim() == 0 ||
-      other.is_nested() || other._is_zerotensor() || runs_whole(weight, addend)) {
+      other.is_nested() || other._is_zerotensor() ||
+      (other.numel() > 0 && runs_whole(weight, addend))) {
     return {};
   }
   // W × X is (Xᵀ × Wᵀ)ᵀ.
