@@ -19,6 +19,7 @@
 #include "bigtorch/module/sizes.h"
 #include "bigtorch/module/tensors.h"
 #include "bigtorch/module/ties.h"
+#include "bigtorch/offload/pool.h"
 #include "bigtorch/plan/budget.h"
 #include "bigtorch/plan/device_map.h"
 #include "bigtorch/plan/infer.h"

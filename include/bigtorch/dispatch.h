@@ -8,6 +8,7 @@
 #include "bigtorch/detail/core/api.h"
 #include "bigtorch/detail/core/names.h"
 #include "bigtorch/module/tensors.h"
+#include "bigtorch/offload/pool.h"
 #include "bigtorch/offload/report.h"
 #include "bigtorch/plan/budget.h"
 
@@ -24,6 +25,8 @@ struct DispatchOptions {
   /// As in LoadOptions.
   std::vector<std::string> expert_modules = detail::default_expert_modules();
   ByteSize min_window = 0;
+  /// Counts the model in this pool's budgets, in place of `max_memory`. The map is obeyed.
+  std::optional<MemoryPool> pool{};
 };
 
 /// Spreads a loaded model over the map's devices, and freezes it. A model may be dispatched again.
@@ -39,6 +42,9 @@ struct OffloadOptions {
   /// Default: the device of the first parameter.
   std::optional<Placement> execution_device{};
   bool offload_buffers = false;
+  /// Counts the model in this pool's budgets. Its weights then stay on the execution device for as
+  /// long as the pool has no better use for the room.
+  std::optional<MemoryPool> pool{};
 };
 
 /// Keeps every weight in RAM, and copies it to the execution device as it is used.

@@ -19,19 +19,19 @@ std::vector<detail::PendingWeight> loaded_weights(const ModuleTree& tree) {
 }
 
 LoadReport dispatch(ModuleRef model, const DeviceMap& device_map, const DispatchOptions& options,
-                    bool offload_cpu) {
+                    detail::PlanRequest request = {}) {
   ModuleTree tree(model);
   auto weights = loaded_weights(tree);
-  detail::PlanRequest request{.device_map = device_map,
-                              .max_memory = options.max_memory,
-                              .expert_modules = options.expert_modules,
-                              .main_device = options.main_device,
-                              .offload_cpu = offload_cpu,
-                              .min_window = options.min_window};
+  request.device_map = device_map;
+  request.max_memory = options.max_memory;
+  request.expert_modules = options.expert_modules;
+  request.main_device = options.main_device;
+  request.min_window = options.min_window;
+  detail::plan_within(options.pool, request);
   detail::Residency plan =
       detail::plan_residency(tree, weights, options.offload_buffers, std::move(request));
   return detail::Installer(tree, std::move(weights), std::move(plan),
-                           {.offload_folder = options.offload_dir})
+                           {.offload_folder = options.offload_dir, .pool = options.pool})
       .install();
 }
 
@@ -39,26 +39,29 @@ DispatchOptions offloading(ModuleRef model, const OffloadOptions& options,
                            const std::filesystem::path& offload_dir) {
   const StateDict tensors = named_module_tensors(model, {.recurse = true});
   const bool has_device = !tensors.empty() && !tensors.begin()->second.is_meta();
-  return {options.execution_device.value_or(has_device ? tensors.begin()->second.device()
-                                                       : Placement::cpu()),
-          offload_dir, options.offload_buffers};
+  const Placement own = has_device ? tensors.begin()->second.device() : Placement::cpu();
+  return {.main_device = options.execution_device.value_or(own),
+          .offload_dir = offload_dir,
+          .offload_buffers = options.offload_buffers,
+          .pool = options.pool};
 }
 
 }  // namespace
 
 LoadReport dispatch_model(ModuleRef model, const DeviceMap& device_map,
                           const DispatchOptions& options) {
-  return dispatch(model, device_map, options, /*offload_cpu=*/false);
+  return dispatch(model, device_map, options);
 }
 
 LoadReport cpu_offload(ModuleRef model, const OffloadOptions& options) {
-  return dispatch(model, {{"", "cpu"}}, offloading(model, options, {}), /*offload_cpu=*/true);
+  return dispatch(model, {{"", "cpu"}}, offloading(model, options, {}),
+                  {.offload_cpu = true, .follows_use = options.pool.has_value()});
 }
 
 LoadReport disk_offload(ModuleRef model, const std::filesystem::path& offload_dir,
                         const OffloadOptions& options) {
   return dispatch(model, {{"", "disk"}}, offloading(model, options, offload_dir),
-                  /*offload_cpu=*/false);
+                  {.follows_use = options.pool.has_value()});
 }
 
 void undispatch_model(ModuleRef model, const UndispatchOptions& options) {

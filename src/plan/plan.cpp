@@ -1,7 +1,7 @@
 // The planners' entry points, compiled once so that callers need not.
 
 #include "bigtorch/detail/plan/name_tree.h"
-#include "bigtorch/detail/plan/residency.h"
+#include "bigtorch/detail/plan/planner.h"
 #include "bigtorch/preview.h"
 
 namespace bigtorch {

@@ -1,6 +1,6 @@
 #include <thread>
 
-#include "support/models.h"
+#include "support/pools.h"
 
 namespace bigtorch {
 namespace {
@@ -44,6 +44,24 @@ TEST(Threads, TwoModelsAtOnceEvenInOneOp) {
            sum.equal(models.at(own)->parameters()[0] + models.at(1 - own)->parameters()[0]);
   };
   EXPECT_EQ(wrong_results(is_right), 0);
+}
+
+TEST(Threads, ThoseThatRunOneModelAtOnceShareItsReads) {
+  RunningMlp shared(within(4'000'000), 40);
+  constexpr int kPasses = 20;
+  const std::int64_t alone = shared.run(kPasses);
+  const std::int64_t together = bytes_read_by(shared.report.counters, [&] {
+    std::vector<std::jthread> threads;
+    for (int thread = 0; thread < 4; ++thread) {
+      threads.emplace_back([&] {
+        at::set_num_threads(1);
+        shared.run(kPasses);
+      });
+    }
+  });
+  // A busy machine may now and then hold a thread back for longer than the others wait.
+  EXPECT_LE(together, 2 * alone);
+  RecordProperty("percent", static_cast<int>(100 * together / alone));
 }
 
 }  // namespace bigtorch

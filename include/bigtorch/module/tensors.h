@@ -50,7 +50,7 @@ struct NamedTensorsOptions {
   return result;
 }
 
-/// Whether the tensor's data is fetched or converted each time that an op uses it.
+/// Whether the tensor has no data of its own. Ops borrow its values, which may be resident or not.
 [[nodiscard]] inline bool is_offloaded(const at::Tensor& tensor) {
   return detail::backing_as<detail::Hollow>(tensor) != nullptr && !tensor.is_meta();
 }

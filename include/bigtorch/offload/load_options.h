@@ -7,6 +7,7 @@
 
 #include "bigtorch/checkpoint/rules.h"
 #include "bigtorch/detail/core/names.h"
+#include "bigtorch/offload/pool.h"
 #include "bigtorch/plan/budget.h"
 #include "bigtorch/plan/strategy.h"
 #include "bigtorch/progress.h"
@@ -58,6 +59,8 @@ struct LoadOptions {
   std::string revision{};
   /// As in CheckpointOptions.
   std::string subfolder{};
+  /// Shares this pool's budgets with its other models, in place of `max_memory`.
+  std::optional<MemoryPool> pool{};
 };
 
 }  // namespace bigtorch

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <functional>
 #include <string>
 #include <vector>
 
@@ -11,9 +10,10 @@ namespace bigtorch {
 
 /// What a load or a dispatch did. Dropping it is harmless: the model keeps its runtime alive.
 struct LoadReport {
-  /// Where each tensor is kept. It can be given to a later load.
+  /// Where each tensor is kept, or starts if its place follows its use. It can be given to a later
+  /// load.
   DeviceMap device_map{};
-  /// Weights that stay on a device that computes with them, and those fetched for each use.
+  /// Weights that are on a device that computes with them, and those fetched for each use.
   std::int64_t resident_bytes = 0;
   std::int64_t streamed_bytes = 0;
   /// The memory that the streamed weights pass through.
@@ -30,8 +30,8 @@ struct LoadReport {
   std::string key{};
   std::vector<std::string> left_out{};
 
-  /// Call it for the counters as they stand now. Any thread may.
-  std::function<Counters()> counters = [] { return Counters(); };
+  /// `counters()` gives them as they stand now.
+  LiveCounters counters{};
 };
 
 }  // namespace bigtorch

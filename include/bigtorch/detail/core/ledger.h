@@ -57,6 +57,11 @@ class Ledger : public std::enable_shared_from_this<Ledger> {
     return lease;
   }
 
+  void set_budgets(MaxMemory budgets) {
+    const std::lock_guard lock(mutex_);
+    budgets_ = std::move(budgets);
+  }
+
   void raise_budget(Placement device, std::int64_t bytes) {
     const std::lock_guard lock(mutex_);
     if (const ByteSize* budget = budgets_.find(device)) budgets_.set(device, *budget + bytes);
@@ -66,6 +71,11 @@ class Ledger : public std::enable_shared_from_this<Ledger> {
   [[nodiscard]] std::map<Placement, std::int64_t> peaks() const {
     const std::lock_guard lock(mutex_);
     return peaks_;
+  }
+
+  void reset_peaks() {
+    const std::lock_guard lock(mutex_);
+    peaks_ = used_;
   }
 
  private:

@@ -24,6 +24,12 @@ struct SubStorage : Backing {
   c10::Storage whole;
 };
 
+/// Stands behind a parameter that has data of its own. Its storage is all of `whole`.
+struct Resident : SubStorage {
+  /// In a shared pool, this keeps the parameter's bytes counted.
+  std::shared_ptr<void> member;
+};
+
 [[nodiscard]] inline std::int64_t size_of(const c10::Storage& storage) {
   return static_cast<std::int64_t>(storage.nbytes());
 }

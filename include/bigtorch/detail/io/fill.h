@@ -21,6 +21,8 @@ struct ReadRequest {
   bool mapped = false;
   /// On an accelerator, share one allocation with others, which is then freed with the last.
   bool in_slab = false;
+  /// The caller has leased its memory already.
+  bool is_leased = false;
 
   [[nodiscard]] std::int64_t bytes() const { return byte_size(source->sizes(), dtype); }
 };
@@ -77,8 +79,8 @@ class Filler {
     std::int64_t used = 0;
   };
 
-  void lease(c10::Device device, std::int64_t bytes) {
-    leases_.push_back(readers_.ledger().lease(device, bytes));
+  void lease(const ReadRequest& request, std::int64_t bytes) {
+    if (!request.is_leased) leases_.push_back(readers_.ledger().lease(request.device, bytes));
   }
 
   [[nodiscard]] std::vector<const LazyTensor*> joinable() const {
@@ -93,7 +95,7 @@ class Filler {
   }
 
   [[nodiscard]] Readers::Ticket start(const Run& run) {
-    for (const std::size_t i : run.members) lease(c10::kCPU, requests_[i].bytes());
+    for (const std::size_t i : run.members) lease(requests_[i], requests_[i].bytes());
     const LazyTensor bytes = run.bytes();
     const at::Tensor memory = allocate_for(bytes, at::kByte);
     for (const std::size_t i : run.members) tensors_[i] = run.part(memory, *requests_[i].source);
@@ -107,7 +109,7 @@ class Filler {
       return nullptr;
     }
     if (request.device.is_cpu()) {
-      lease(request.device, request.bytes());
+      lease(request, request.bytes());
       tensors_[index] = allocate_for(*request.source, request.dtype, request.pinned);
     } else {
       tensors_[index] = view_of(on_accelerator(index), request.dtype, request.source->sizes());
@@ -118,7 +120,7 @@ class Filler {
   [[nodiscard]] c10::Storage on_accelerator(std::size_t index) {
     const ReadRequest& request = requests_[index];
     const auto take = [&](std::int64_t bytes) {
-      lease(request.device, bytes);
+      lease(request, bytes);
       c10::Storage memory = allocate(request.device, bytes);
       readers_.follow_current_stream(request.device);
       return memory;

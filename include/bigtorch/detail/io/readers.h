@@ -27,7 +27,7 @@ class Readers {
 
   struct JobOptions {
     Cache cache = Cache::kBypass;
-    /// If given, it grows by the bytes read. It must outlive the readers.
+    /// If given, it grows by the bytes read. It must outlive the job.
     std::atomic<std::int64_t>* bytes_read = nullptr;
     /// Cancelled jobs that may still be writing where this one will.
     std::vector<Ticket> after{};
@@ -69,6 +69,13 @@ class Readers {
   }
 
   [[nodiscard]] Ledger& ledger() const { return *ledger_; }
+
+  /// No job may be unfinished, and none may start meanwhile.
+  void set_staging_bytes(std::int64_t bytes) {
+    const std::lock_guard lock(mutex_);
+    staging_bytes_ = bytes;
+    for (Staging& staging : staging_) staging.reset(bytes);
+  }
 
   /// `name` is the tensor that errors blame.
   [[nodiscard]] Ticket start(const std::string& name, c10::ArrayRef<Transfer> transfers,
@@ -127,7 +134,7 @@ class Readers {
   }
 
   /// Cancels the jobs, and returns once nothing touches their targets, on any device.
-  void abandon(const std::vector<Ticket>& jobs) noexcept {
+  void abandon(c10::ArrayRef<Ticket> jobs) noexcept {
     {
       std::unique_lock lock(mutex_);
       for (const Ticket& job : jobs) job->next_ = job->chunks_.size();
@@ -267,7 +274,7 @@ class Readers {
   }
 
   const std::shared_ptr<Ledger> ledger_;
-  const std::int64_t staging_bytes_;
+  std::int64_t staging_bytes_;
   std::atomic<int> wake_ups_ = 0;
   /// Guards all below.
   std::mutex mutex_;

@@ -29,8 +29,7 @@ class Staging {
   /// Room for `bytes`, which starts `phase` bytes into a page if that fits too. It waits until the
   /// last copy out of the buffer has ended. See Note [Alignment].
   [[nodiscard]] c10::Storage acquire(std::int64_t bytes, std::int64_t phase, bool pinned) {
-    if (copied_) copied_->synchronize();
-    copied_.reset();
+    await_copy();
     if (!buffer_) lease_ = ledger_->lease(Placement::cpu(), capacity_);
     if (!buffer_ || (pinned && !pinned_)) {
       buffer_ = allocate_pages(capacity_, pinned);
@@ -39,12 +38,25 @@ class Staging {
     return sub_storage(buffer_, phase + bytes <= capacity_ ? phase : 0, bytes);
   }
 
+  /// Frees the buffer. The next one has that capacity.
+  void reset(std::int64_t capacity) {
+    await_copy();
+    buffer_ = {};
+    lease_ = {};
+    capacity_ = capacity;
+  }
+
   /// Marks the buffer busy until the stream has run what it now holds.
   void release_after(const c10::Stream& stream) { copied_.emplace(stream); }
 
   [[nodiscard]] Ledger& ledger() const { return *ledger_; }
 
  private:
+  void await_copy() {
+    if (copied_) copied_->synchronize();
+    copied_.reset();
+  }
+
   std::shared_ptr<Ledger> ledger_;
   std::int64_t capacity_;
   Lease lease_;

@@ -2,6 +2,7 @@
 
 // What a model already holds, which a second load or dispatch must reckon with.
 
+#include <map>
 #include <set>
 #include <vector>
 
@@ -33,12 +34,28 @@ namespace bigtorch::detail {
     if (tensor.is_meta()) continue;
     for (const at::Tensor& data : data_held_by(tensor))
       bytes[data.device()] += static_cast<std::int64_t>(data.nbytes());
-    if (is_placeholder(tensor)) pools.insert(weight_of(tensor).pool.get());
+    if (is_placeholder(tensor)) pools.insert(weight_of(tensor).pool);
   }
   for (const Pool* pool : pools) {
-    for (const auto& [device, working] : pool->working_bytes()) bytes[device] += working;
+    for (const auto& [device, own] : pool->own_bytes()) bytes[device] += own;
   }
   return bytes;
+}
+
+/// The fixed bytes of the tree's tensors that each member of the pool counts.
+[[nodiscard]] inline std::map<std::shared_ptr<Member>, DeviceBytes> memory_counted_in(
+    const Pool& pool, const ModuleTree& tree) {
+  std::map<std::shared_ptr<Member>, DeviceBytes> counted;
+  for (const int owner : tree.owners()) {
+    const at::Tensor& tensor = tree[owner].tensor;
+    std::shared_ptr<Member> member = is_placeholder(tensor) ? weight_of(tensor).member : nullptr;
+    if (const auto* resident = backing_as<Resident>(tensor))
+      member = std::static_pointer_cast<Member>(resident->member);
+    if (!member || member->pool.get() != &pool) continue;
+    for (const at::Tensor& data : data_held_by(tensor))
+      counted[member][data.device()] += static_cast<std::int64_t>(data.nbytes());
+  }
+  return counted;
 }
 
 }  // namespace bigtorch::detail

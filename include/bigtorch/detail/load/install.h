@@ -11,9 +11,11 @@
 #include "bigtorch/detail/core/replace.h"
 #include "bigtorch/detail/io/fill.h"
 #include "bigtorch/detail/load/held_memory.h"
+#include "bigtorch/detail/load/newcomer.h"
 #include "bigtorch/detail/load/recurrent.h"
 #include "bigtorch/detail/load/spill.h"
 #include "bigtorch/detail/memory/anchored.h"
+#include "bigtorch/offload/pool.h"
 #include "bigtorch/offload/report.h"
 
 namespace bigtorch::detail {
@@ -24,6 +26,9 @@ struct InstallOptions {
   bool dispatch = true;
   std::filesystem::path offload_folder{};
   Progress progress{};
+  std::optional<MemoryPool> pool{};
+  /// What summaries call the model. Default: its class.
+  std::string name{};
 };
 
 class Installer {
@@ -36,10 +41,10 @@ class Installer {
         weights_(std::move(weights)),
         plan_(std::move(plan)),
         options_(std::move(options)),
-        streamed_(tree.size(), -1),
+        streamed_(tree.size()),
         kept_(tree.size()),
         values_(tree.size()) {
-    for (int i = 0; i < std::ssize(plan_.streamed); ++i) streamed_[plan_.streamed[i].node] = i;
+    for (const WeightCost& cost : plan_.streamed) streamed_[cost.node] = &cost;
   }
 
   /// Fills in the report's map, sizes and counters.
@@ -47,23 +52,24 @@ class Installer {
     spill(tree_, plan_, options_.offload_folder, weights_);
     for (const int owner : owners_) put_in_memory_order(owner);
     const std::vector<int> to_read = keep_what_is_in_place();
-    release_old_weights_if_tight();
     // Pinning opens a context on the current device, which may not be one of the plan's.
     const c10::DeviceGuard on_main(plan_.main.device());
-    pool_ = std::make_shared<Pool>(plan_);
+    options_.pool ? enter_shared_pool() : make_own_pool();
+    newcomer_->join(kept_, options_.name.empty() ? tree_[0].class_name : options_.name);
     read(to_read);
-    open_window();
 
     std::vector<Replacement> replacements;
     replacements.reserve(owners_.size());
     for (const int owner : owners_) {
-      const bool away = is_streamed(owner) || plan_.placement[owner].is_disk();
+      const Placement& place = plan_.placement[owner];
+      const bool away = is_movable(owner) ? place != streamed_[owner]->device
+                                          : is_streamed(owner) || place.is_disk();
       (away ? report.streamed_bytes : report.resident_bytes) += tree_[owner].bytes();
       replacements.push_back({owner, tensor_for_model(owner), weights_[owner].is_new});
     }
     report.device_map = device_map_of(tree_, plan_.placement);
-    report.window_bytes = plan_.window;
-    report.counters = [counters = pool_->counters()] { return counters->snapshot(); };
+    if (!plan_.streamed.empty()) report.window_bytes = pool().on(plan_.main).window.capacity();
+    report.counters = LiveCounters(newcomer_->member()->tally);
     replace_groups(tree_, std::exchange(replacements, {}));
     for (const auto& node : tree_.nodes()) {
       if (options_.dispatch && !node.is_module()) node.tensor.set_requires_grad(false);
@@ -75,7 +81,11 @@ class Installer {
   }
 
  private:
-  [[nodiscard]] bool is_streamed(int owner) const { return streamed_[owner] >= 0; }
+  [[nodiscard]] bool is_streamed(int owner) const { return streamed_[owner] != nullptr; }
+  [[nodiscard]] bool is_movable(int owner) const {
+    return is_streamed(owner) && streamed_[owner]->is_movable;
+  }
+  [[nodiscard]] Pool& pool() const { return *newcomer_->member()->pool; }
   [[nodiscard]] bool is_pinned(int owner) const {
     return is_streamed(owner) && plan_.main.is_accelerator();
   }
@@ -125,32 +135,49 @@ class Installer {
       const Placement& place = plan_.placement[owner];
       const bool stays = is_in_place(owner) && !vacated.contains(place.device());
       if (!stays) leaving_.push_back(owner);
-      if (kept_[owner]) (stays || place.is_disk() ? unread_ : to_read).push_back(owner);
+      if (kept_[owner] && !is_movable(owner))
+        (stays || place.is_disk() ? unread_ : to_read).push_back(owner);
     }
     return to_read;
   }
 
   /// The old weights are kept until the new ones are whole, so that a failure changes nothing,
   /// unless both together would pass a budget.
-  void release_old_weights_if_tight() {
+  void make_own_pool() {
     constexpr std::int64_t kTolerated = 4 * kMiB;
     const DeviceBytes old = memory_held_by(tree_, leaving_);
     const bool tight = std::any_of(old.begin(), old.end(), [&](const auto& held) {
       const ByteSize* budget = plan_.budgets.find(held.first);
       return budget != nullptr && held.second + plan_.bytes[held.first] > *budget + kTolerated;
     });
-    if (!tight) return;
+    if (tight) release_old_weights();
+    newcomer_.emplace(std::make_shared<Pool>(plan_), tree_, plan_);
+  }
+
+  /// The same holds where the model is in that pool already.
+  void enter_shared_pool() {
+    newcomer_.emplace(options_.pool->state(), tree_, plan_);
+    const auto counted = memory_counted_in(pool(), tree_);
+    DeviceBytes old;
+    for (const auto& [member, held] : counted) {
+      for (const auto& [device, bytes] : held) old[device] += bytes;
+    }
+    if (old.empty() || pool().has_room_for(plan_.demands) ||
+        !pool().has_room_for(plan_.demands, old))
+      return;
+    for (const auto& [member, held] : counted) member->give_up(newcomer_->change(), held);
+    release_old_weights();
+  }
+
+  void release_old_weights() {
     std::vector<Replacement> replacements;
     for (const int owner : leaving_)
       replacements.push_back({owner, empty_for(owner), weights_[owner].is_new});
     replace_groups(tree_, replacements);
   }
 
-  /// Brings the data of these tensors into memory.
+  /// Brings the data of these tensors into memory, and that of the movable ones that start there.
   void read(const std::vector<int>& owners) {
-    Ledger& ledger = pool_->readers().ledger();
-    for (const int owner : unread_)
-      pool_->resident().push_back(ledger.lease(plan_.placement[owner], tree_[owner].bytes()));
     std::vector<ReadRequest> requests;
     for (const int owner : owners) {
       const c10::Device device = plan_.placement[owner].device();
@@ -163,8 +190,14 @@ class Installer {
                             in_slab});
       }
     }
-    const auto tensors =
-        Filler(requests, pool_->readers(), pool_->resident()).fill(options_.progress);
+    newcomer_->add_requests(requests);
+    std::vector<Lease>& leases = newcomer_->member()->leases;
+    for (const int owner : owners_) {
+      if (is_movable(owner) && plan_.placement[owner].is_disk()) unread_.push_back(owner);
+    }
+    for (const int owner : unread_)
+      leases.push_back(pool().ledger()->lease(plan_.placement[owner], tree_[owner].bytes()));
+    const auto tensors = Filler(requests, pool().readers(), leases).fill(options_.progress);
     auto tensor = tensors.begin();
     for (const int owner : owners) {
       if (!needs_placeholder(owner)) {
@@ -174,19 +207,9 @@ class Installer {
       const auto resident = std::make_shared<StoredWeight>(*kept_[owner]);
       for (Part& part : resident->parts) part.source = LazyTensor(*tensor++);
       kept_[owner] = resident;
+      if (is_streamed(owner)) newcomer_->streamed(owner)->stored = with_short_rows(*resident);
     }
-  }
-
-  void open_window() {
-    if (plan_.streamed.empty()) return;
-    std::deque<StreamedWeight> weights;
-    std::int64_t on_disk = 0;
-    for (const WeightCost& cost : plan_.streamed) {
-      if (plan_.placement[cost.node].is_disk()) on_disk += kept_[cost.node]->bytes();
-      weights.push_back({tree_[cost.node].name, with_short_rows(*kept_[cost.node]), cost});
-    }
-    const bool roomy = less_headroom(available_ram()) > on_disk;
-    in_window_ = &pool_->window().open(std::move(weights), /*use_page_cache=*/roomy);
+    newcomer_->settle_in(tensor);
   }
 
   /// The tensor that the model gets, with `hollow` behind it.
@@ -212,11 +235,13 @@ class Installer {
     if (!kept_[owner] || (place.is_disk() && !is_streamed(owner))) return empty_for(owner);
     if (needs_placeholder(owner)) {
       const auto weight = std::make_shared<Offloaded>();
-      weight->pool = pool_;
-      weight->device = (is_streamed(owner) ? plan_.main : place).device();
-      if (is_streamed(owner)) weight->streamed = &(*in_window_)[streamed_[owner]];
-      weight->op_elements = is_streamed(owner) ? weight->streamed->cost.elements
-                                               : cost_of(tree_, owner, nullptr, true, {}).elements;
+      const Placement& computes = is_streamed(owner) ? streamed_[owner]->device : place;
+      weight->member = newcomer_->member();
+      weight->pool = &pool();
+      weight->device = computes.device();
+      weight->place = &pool().on(computes);
+      weight->streamed = newcomer_->streamed(owner);
+      weight->op_elements = op_elements(tree_, owner);
       at::Tensor placeholder = without_data(owner, weight, weight->device);
       weight->prepare();
       return placeholder;
@@ -225,10 +250,14 @@ class Installer {
         values_[owner].defined() ? values_[owner] : kept_[owner]->parts[0].source.in_memory();
     at::Tensor value = view_of(data.storage(), data.scalar_type(), node.sizes, strides_for(owner),
                                data.storage_offset());
-    if (!options_.dispatch || value.is_cpu()) return value;
-    if (node.is_parameter()) return anchored(value);
-    mark(value);
-    return value;
+    const bool is_marked = options_.dispatch && !value.is_cpu();
+    const std::shared_ptr<void> member = options_.pool ? newcomer_->member() : nullptr;
+    if (node.is_parameter() && is_marked) return anchored(value, member);
+    if (is_marked) mark(value);
+    if (!node.is_parameter() || !member) return value;
+    const auto counted = std::make_shared<Resident>();
+    counted->member = member;
+    return backed_by(counted, value, /*marked=*/false);
   }
 
   const ModuleTree& tree_;
@@ -236,8 +265,8 @@ class Installer {
   std::vector<PendingWeight> weights_;
   Residency plan_;
   InstallOptions options_;
-  /// By node: its position among the plan's streamed weights, or -1.
-  std::vector<int> streamed_;
+  /// By node: its entry among the plan's streamed weights, or null.
+  std::vector<const WeightCost*> streamed_;
   /// By node: its data, in the order of its memory.
   std::vector<StoredPtr> kept_;
   /// By node: the tensor that was read for it, if the model gets that itself.
@@ -245,14 +274,7 @@ class Installer {
   /// The tensors whose present memory is not reused, and those with data that needs no reading.
   std::vector<int> leaving_;
   std::vector<int> unread_;
-  std::shared_ptr<Pool> pool_;
-  const std::deque<StreamedWeight>* in_window_ = nullptr;
+  std::optional<Newcomer> newcomer_;
 };
-
-/// A plan in which every tensor is simply where it is put, for a model that is not dispatched.
-[[nodiscard]] inline Residency plain_residency(const ModuleTree& tree,
-                                               std::vector<Placement> placement) {
-  return {.placement = with_ties_together(tree, std::move(placement)), .staging = kChunkBytes};
-}
 
 }  // namespace bigtorch::detail

@@ -8,6 +8,7 @@
 #include "bigtorch/detail/load/choose.h"
 #include "bigtorch/detail/load/install.h"
 #include "bigtorch/detail/load/match_checkpoint.h"
+#include "bigtorch/detail/plan/planner.h"
 #include "bigtorch/detail/plan/resolve.h"
 
 namespace bigtorch::detail {
@@ -19,6 +20,18 @@ inline void assume_sizes(ModuleTree& tree, const std::vector<PendingWeight>& wei
     tree.assume_bytes(
         owner, weight.stored ? weight.stored->bytes() : byte_size(tree[owner].sizes, weight.dtype));
   }
+}
+
+/// Plans with the budgets of a shared pool, if there is one. What its models leave of them is only
+/// settled when this one joins, but accelerate's strategies would fill all that they are given.
+inline void plan_within(const std::optional<MemoryPool>& pool, PlanRequest& request) {
+  if (!pool) return;
+  if (!request.max_memory.empty())
+    fail("max_memory cannot be given with a pool, which has its own budgets");
+  const bool fills = !request.device_map.map() &&
+                     request.device_map.strategy() != DeviceMapOption::Strategy::kAuto;
+  request.max_memory = fills ? pool->state()->budgets_left() : pool->max_memory();
+  request.shares_pool = true;
 }
 
 /// Plans where the weights go, once it is known which of them may be streamed.
@@ -40,7 +53,7 @@ inline void assume_sizes(ModuleTree& tree, const std::vector<PendingWeight>& wei
 class Loader {
  public:
   Loader(ModuleRef model, const CheckpointLocation& location, const LoadOptions& options)
-      : options_(options), tree_(model), weights_(tree_.size()) {
+      : options_(options), name_(location.path().string()), tree_(model), weights_(tree_.size()) {
     require_no_init_guard();
     Match match = match_checkpoint(tree_, location, options);
     for (const auto& dtype : {options.dtype, options.compute_dtype}) {
@@ -61,10 +74,13 @@ class Loader {
     }
     std::erase_if(replaced, [&](int owner) { return !weights_[owner].is_new; });
     PlanRequest request{.device_map = options_.device_map,
+                        .max_memory = options_.max_memory,
                         .no_split_module_classes = options_.no_split_module_classes,
                         .expert_modules = options_.expert_modules,
-                        .min_window = options_.min_window};
-    if (!options_.device_map.map() || !options_.max_memory.empty())
+                        .min_window = options_.min_window,
+                        .can_spill = !options_.offload_folder.empty()};
+    plan_within(options_.pool, request);
+    if (!options_.pool && (!options_.device_map.map() || !options_.max_memory.empty()))
       request.max_memory = budgets_or_default(options_.max_memory, memory_held_by(tree_, replaced));
     return install(plan_residency(tree_, weights_, options_.offload_buffers, std::move(request)),
                    /*dispatch=*/true);
@@ -98,17 +114,19 @@ class Loader {
       weight.decode_as(weight.visible_dtype(), tree_[owner].name);
     }
     assume_sizes(tree_, weights_);
+    if (options_.pool) demand_as_placed(plan, tree_);
     return install(std::move(plan), /*dispatch=*/false);
   }
 
  private:
   [[nodiscard]] LoadReport install(Residency plan, bool dispatch) {
     return Installer(tree_, std::move(weights_), std::move(plan),
-                     {dispatch, options_.offload_folder, options_.progress})
+                     {dispatch, options_.offload_folder, options_.progress, options_.pool, name_})
         .install(std::move(report_));
   }
 
   const LoadOptions& options_;
+  std::string name_;
   ModuleTree tree_;
   std::vector<PendingWeight> weights_;
   LoadReport report_;

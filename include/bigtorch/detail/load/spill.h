@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "bigtorch/detail/plan/residency.h"
+#include "bigtorch/detail/weight/pending.h"
 #include "bigtorch/detail/weight/write.h"
 
 namespace bigtorch::detail {

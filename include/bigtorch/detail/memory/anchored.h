@@ -10,7 +10,7 @@
 namespace bigtorch::detail {
 
 /// Stands behind a parameter on an accelerator. Ops that take it run there.
-struct Anchored : SubStorage {};
+struct Anchored : Resident {};
 
 /// Stands behind a copy that takes a weight's place for a scope. A write would be lost, so it
 /// throws.
@@ -18,17 +18,21 @@ struct Aligned : SubStorage {
   std::string name;
 };
 
-/// The same tensor, marked, with `backing` behind it.
+/// The same tensor with `backing` behind it.
 [[nodiscard]] inline at::Tensor backed_by(std::shared_ptr<SubStorage> backing,
-                                          const at::Tensor& data) {
+                                          const at::Tensor& data, bool marked = true) {
   at::Tensor result =
       view_like(data, sub_storage(data.storage(), 0, size_of(data.storage()), std::move(backing)));
-  mark(result);
+  if (marked) mark(result);
   return result;
 }
 
-[[nodiscard]] inline at::Tensor anchored(const at::Tensor& data) {
-  return backed_by(std::make_shared<Anchored>(), data);
+/// `member` is as in Resident.
+[[nodiscard]] inline at::Tensor anchored(const at::Tensor& data,
+                                         std::shared_ptr<void> member = {}) {
+  const auto backing = std::make_shared<Anchored>();
+  backing->member = std::move(member);
+  return backed_by(backing, data);
 }
 
 }  // namespace bigtorch::detail

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "bigtorch/detail/memory/placed_rows.h"
+#include "bigtorch/detail/memory/residents.h"
 
 namespace bigtorch::detail {
 
@@ -16,11 +17,14 @@ struct Slot {
   std::int64_t begin = 0;
   std::int64_t end = 0;
   Readers::Ticket filling{};
+  /// The rows in RAM that it is filled from, if it is not read from the weight's own source.
+  Residents::Held source{};
   /// Ops that are using it now, and loans of it that some tensor still points into. A loan can
   /// outlive its op, if the op keeps the tensor.
   int running = 0;
   int held = 0;
-  bool used = false;
+  /// The ops that have asked for it.
+  int uses = 0;
   /// A prefetch may not replace it before the window has served this many ops.
   std::int64_t wanted_until = 0;
   /// On an accelerator, for each stream: the end of the last op that read it.

@@ -1,8 +1,10 @@
 #pragma once
 
 // Note [Order of waiting]
-// An op waits for the window first and for scratch memory second, and once for each. With the
-// weights of several pools, it takes them in the order of their addresses. So ops cannot deadlock.
+// An op waits for these things in this order, and once for each: a change of its pool to end, room
+// among the residents, its convoy, the window, and scratch memory. It holds no resident rows while
+// it waits for its turn to make room among them. With the weights of several pools, it takes those
+// in the order of their addresses. So ops cannot deadlock.
 
 #include <algorithm>
 #include <optional>
@@ -10,6 +12,7 @@
 #include <vector>
 
 #include "bigtorch/detail/memory/offloaded.h"
+#include "bigtorch/detail/memory/promote.h"
 
 namespace bigtorch::detail {
 
@@ -21,22 +24,25 @@ class Loan {
   /// blocks, which come in a fixed order. Throws BudgetError if the budget has no room for all
   /// that.
   Loan(c10::ArrayRef<at::Tensor> views, std::int64_t decode_bytes, bool in_sequence = false)
-      : pool_(weight_of(views[0]).pool), device_(views[0].device()), decode_bytes_(decode_bytes) {
+      : member_(weight_of(views[0]).member),
+        pool_(*member_->pool),
+        place_(*weight_of(views[0]).place),
+        device_(views[0].device()),
+        steady_(pool_.hold_steady()),
+        decode_bytes_(decode_bytes) {
     for (const at::Tensor& view : views) {
-      const WeightRows rows{weight_of(view).streamed, weight_of(view).rows_of(view)};
-      if (rows.weight != nullptr &&
-          std::find(wanted_.begin(), wanted_.end(), rows) == wanted_.end())
-        wanted_.push_back(rows);
+      const Offloaded& weight = weight_of(view);
+      const WeightRows rows{weight.streamed, weight.rows_of(view)};
+      if (rows.weight != nullptr && std::ranges::count(items_, rows, &Item::rows) == 0)
+        items_.push_back({weight.member, rows, weight.can_displace_others(rows.rows)});
     }
-    const std::int64_t bytes = footprint(wanted_, device_);
-    const bool fits = wanted_.empty() || bytes <= pool_->window().capacity();
-    room_offset_ = fits ? 0 : bytes;
-    if (const std::int64_t scratch = room_offset_ + decode_bytes;
-        scratch > 0 && scratch > pool_->scratch().room(device_)) {
-      fail_for_room(views, std::max(bytes, decode_bytes));
+    find_residents();
+    if (!fits_window() || (decode_bytes > 0 && decode_bytes > pool_.scratch().room(device_)))
+      make_room(views);
+    for (const Item& item : items_) {
+      if (item.resident) place_.window.pass_by(item.rows, in_sequence);
     }
-    if (wanted_.empty()) return;
-    if (!fits) {
+    if (room_offset_ > 0) {
       read_past_window();
       return;
     }
@@ -44,17 +50,26 @@ class Loan {
       reserve(in_sequence);
     } catch (const CheckpointError&) {
       // The fault may have been that of a prefetch, and be over by now.
-      stored_.clear();
+      forget_slots();
       reserve(in_sequence);
     }
   }
 
-  /// The rows that a view touches.
+  /// A slot is let go before its op ends, so it is never held but not running unless an op has kept
+  /// it.
+  ~Loan() { forget_slots(); }
+  Loan(const Loan&) = delete;
+  Loan& operator=(const Loan&) = delete;
+
+  /// At least the rows that a view touches, and just those if the weight has a codec.
   [[nodiscard]] StoredRows stored(const at::Tensor& view) const {
     const Offloaded& weight = weight_of(view);
     const WeightRows rows{weight.streamed, weight.rows_of(view)};
-    if (rows.weight == nullptr) return weight.readable.codec->narrow(weight.resident, rows.rows);
-    return stored_[std::find(wanted_.begin(), wanted_.end(), rows) - wanted_.begin()];
+    if (rows.weight == nullptr) return weight.readable.narrow(weight.resident, rows.rows);
+    const Item& item = *std::ranges::find(items_, rows, &Item::rows);
+    if (!item.resident) return item.stored;
+    const StoredRows& more = item.resident->stored;
+    return weight.readable.codec ? weight.readable.narrow(more, rows.rows) : more;
   }
 
   /// The room that values() needs for a view.
@@ -92,12 +107,22 @@ class Loan {
   }
 
  private:
+  /// Some rows of a streamed weight, which are either `resident` or `stored` for this op.
+  struct Item {
+    std::shared_ptr<Member> member;
+    WeightRows rows;
+    bool can_displace_others = false;
+    Residents::Held resident{};
+    StoredRows stored{};
+  };
+
   /// Stands behind the tensors over a slot, which is not reused while any of them lives.
   struct SlotInUse : SubStorage {
-    std::shared_ptr<Pool> pool;
+    std::shared_ptr<Member> member;
+    Window* window = nullptr;
     Slot* slot = nullptr;
     ~SlotInUse() override {
-      if (slot != nullptr) pool->window().let_go(*slot);
+      if (slot != nullptr) window->let_go(*slot);
     }
   };
 
@@ -124,50 +149,134 @@ class Loan {
                       grouped(bytes), ", within max_memory");
   }
 
+  void forget_slots() noexcept {
+    for (Item& item : items_) item.stored.parts.clear();
+  }
+
+  void find_residents() {
+    for (Item& item : items_) {
+      item.resident = place_.residents.use(item.rows, stream_of(device_));
+      if (item.resident) ++item.rows.weight->tally->resident_hits;
+    }
+  }
+
+  [[nodiscard]] WantedRows missing() const {
+    WantedRows rows;
+    for (const Item& item : items_) {
+      if (!item.resident) rows.push_back(item.rows);
+    }
+    return rows;
+  }
+
+  [[nodiscard]] bool fits_window() const {
+    return footprint(missing(), device_) <= place_.window.capacity();
+  }
+
+  /// An op that takes more than the window or the scratch memory holds gets room from the
+  /// residents.
+  void make_room(c10::ArrayRef<at::Tensor> views) {
+    for (Item& item : items_) {
+      if (std::exchange(item.resident, nullptr)) --item.rows.weight->tally->resident_hits;
+    }
+    const WantedRows all = missing();
+    const std::lock_guard turn(place_.residents.turn());
+    find_residents();
+    std::ranges::stable_sort(items_, std::greater(),
+                             [](const Item& item) { return item.rows.bytes(); });
+    for (Item& item : items_) {
+      if (item.resident || !item.can_displace_others || fits_window()) continue;
+      std::optional<Residents::Claim> earned = place_.residents.note_read(item.rows, 1);
+      std::optional<Residents::Claim> room =
+          earned ? std::move(earned) : claim(item.rows.resident_bytes(device_));
+      if (!room) continue;
+      ++item.rows.weight->tally->misses;
+      const Residents::Held read = Arrival(item.rows, place_.residents, std::move(*room))
+                                       .read(pool_.readers(), /*is_outsize=*/true);
+      item.resident = place_.residents.use(item.rows, stream_of(device_), /*share=*/0);
+    }
+    room_offset_ = fits_window() ? 0 : footprint(missing(), device_);
+    const std::int64_t bytes = room_offset_ + decode_bytes_;
+    if (bytes == 0 || bytes <= pool_.scratch().room(device_)) return;
+    std::optional<Residents::Claim> room = claim(bytes);
+    if (!room) fail_for_room(views, std::max(footprint(all, device_), decode_bytes_));
+    borrowed_room_.emplace(std::move(*room));
+    borrowed_ = allocate(device_, bytes);
+  }
+
+  [[nodiscard]] std::optional<Residents::Claim> claim(std::int64_t bytes) {
+    std::vector<Residents::Held> own;
+    for (const Item& item : items_) own.push_back(item.resident);
+    return place_.residents.claim(bytes, own);
+  }
+
   void reserve(bool in_sequence) {
     running_.finish();
-    c10::SmallVector<std::shared_ptr<SlotInUse>, 4> uses(wanted_.size());
-    for (auto& use : uses) (use = std::make_shared<SlotInUse>())->pool = pool_;
-    Window& window = pool_->window();
-    running_.slots = window.reserve(wanted_, in_sequence);
-    running_.window = &window;
-    for (std::size_t i = 0; i < uses.size(); ++i) uses[i]->slot = running_.slots[i];
-    for (const auto& use : uses) {
-      pool_->await(use->slot->filling);
-      stored_.push_back(use->slot->placed.in(window.memory(), use));
+    const WantedRows wanted = missing();
+    if (wanted.empty()) return;
+    c10::SmallVector<std::shared_ptr<SlotInUse>, 4> uses;
+    for (const WeightRows& rows : wanted) {
+      uses.push_back(std::make_shared<SlotInUse>());
+      uses.back()->member = item_for(rows).member;
+      uses.back()->window = &place_.window;
     }
+    const auto ask = [&](int riders) {
+      running_.slots = place_.window.reserve(wanted, in_sequence, riders);
+      running_.window = &place_.window;
+      for (std::size_t i = 0; i < uses.size(); ++i) uses[i]->slot = running_.slots[i].slot;
+    };
+    const auto* shared = std::ranges::find_if(wanted, [&](const WeightRows& rows) {
+      return rows.weight->cost.use == Use::kEveryPass && (in_sequence || rows.is_whole()) &&
+             rows.bytes() >= kSmallBytes;
+    });
+    shared == wanted.end() ? ask(1) : item_for(*shared).member->convoy.travel(*shared, ask);
+    for (std::size_t i = 0; i < uses.size(); ++i) {
+      const Slot& slot = *uses[i]->slot;
+      wanted[i].weight->tally->stall([&] { return pool_.readers().wait(slot.filling); });
+      const StoredRows& stored = item_for(wanted[i]).stored =
+          slot.placed.in(place_.window.memory(), uses[i]);
+      note_window_use(pool_, place_, running_.slots[i], stored);
+    }
+  }
+
+  [[nodiscard]] Item& item_for(const WeightRows& rows) {
+    return *std::ranges::find(items_, rows, &Item::rows);
   }
 
   /// An op that takes more than the plan expected gets the room that the budget has left.
   void read_past_window() {
     const c10::Storage& memory = scratch();
-    if (!device_.is_cpu()) pool_->readers().follow_current_stream(device_);
+    if (!device_.is_cpu()) pool_.readers().follow_current_stream(device_);
     std::int64_t begin = 0;
-    for (const WeightRows& rows : wanted_) {
+    for (const WeightRows& rows : missing()) {
       const PlacedRows placed(rows, begin, device_, Cache::kBypass);
-      pool_->await(
-          placed.read(memory, pool_->readers(), {.bytes_read = &pool_->counters()->bytes_read}));
-      stored_.push_back(placed.in(memory, std::make_shared<SubStorage>()));
+      const Readers::Ticket job = placed.read(memory, pool_.readers(), {});
+      rows.weight->tally->stall([&] { return pool_.readers().wait(job); });
+      item_for(rows).stored = placed.in(memory, std::make_shared<SubStorage>());
       begin += rows.footprint(device_);
-      ++pool_->counters()->misses;
+      ++rows.weight->tally->misses;
     }
   }
 
   /// Taken at first use, since a product on packed bytes needs none.
   [[nodiscard]] const c10::Storage& scratch() {
-    if (!scratch_) scratch_.emplace(pool_->scratch(), device_, room_offset_ + decode_bytes_);
+    if (borrowed_) return borrowed_;
+    if (!scratch_) scratch_.emplace(pool_.scratch(), device_, room_offset_ + decode_bytes_);
     return scratch_->memory();
   }
 
-  std::shared_ptr<Pool> pool_;
+  std::shared_ptr<Member> member_;
+  Pool& pool_;
+  PoolDevice& place_;
   c10::Device device_;
+  std::shared_lock<OpGate> steady_;
   std::int64_t decode_bytes_;
   std::int64_t room_offset_ = 0;
-  WantedRows wanted_;
-  // In this order, so that a slot is never held but not running unless an op has kept it.
+  c10::SmallVector<Item, 2> items_;
   Running running_;
   std::optional<Scratch::Buffer> scratch_;
-  c10::SmallVector<StoredRows, 4> stored_;
+  /// It stands in for scratch memory that is too small.
+  std::optional<Residents::Claim> borrowed_room_;
+  c10::Storage borrowed_;
 };
 
 }  // namespace bigtorch::detail

@@ -2,7 +2,7 @@
 
 #include <memory>
 
-#include "bigtorch/detail/memory/pool.h"
+#include "bigtorch/detail/memory/member.h"
 #include "bigtorch/detail/weight/hollow.h"
 
 namespace bigtorch::detail {
@@ -10,9 +10,12 @@ namespace bigtorch::detail {
 /// Stands behind a weight that reports its execution device and has no values there. Views of it
 /// stay lazy, and an op that computes with one borrows the values: see Loan.
 struct Offloaded : Hollow {
-  std::shared_ptr<Pool> pool;
+  std::shared_ptr<Member> member;
+  /// The member's pool, the device that computes with it, and what the pool has there.
+  Pool* pool = nullptr;
   c10::Device device = c10::kCPU;
-  /// Null if the parts are resident, and only their decoding is left for each use.
+  PoolDevice* place = nullptr;
+  /// Null if the parts are resident for good, and only their decoding is left for each use.
   const StreamedWeight* streamed = nullptr;
   /// The elements that an op on it is likely to take, with those of a bias or the like.
   std::int64_t op_elements = 0;
@@ -43,7 +46,15 @@ struct Offloaded : Hollow {
   /// Whether the window can hold the rows at once.
   [[nodiscard]] bool fits_window(RowRange rows) const {
     return streamed == nullptr ||
-           WeightRows{streamed, rows}.footprint(device) <= pool->window().capacity();
+           WeightRows{streamed, rows}.footprint(device) <= place->window.capacity();
+  }
+
+  /// Whether rows that do not fit the window can be had at once all the same, by becoming resident.
+  /// This does not depend on what is resident now, and so neither does any result.
+  [[nodiscard]] bool can_displace_others(RowRange rows) const {
+    const WeightRows wanted{streamed, rows};
+    return streamed != nullptr && streamed->follows_use && wanted.can_stay() &&
+           wanted.resident_bytes(device) <= place->residents.capacity();
   }
 
   /// The elements in a block, for an op that goes by blocks. It is a quarter of the window, so that
@@ -52,7 +63,7 @@ struct Offloaded : Hollow {
     const std::int64_t elements = c10::multiply_integers(sizes);
     if (streamed == nullptr) return elements;
     const double share =
-        static_cast<double>(pool->window().capacity()) / 4 / static_cast<double>(readable.bytes());
+        static_cast<double>(place->window.capacity()) / 4 / static_cast<double>(readable.bytes());
     return static_cast<std::int64_t>(share * static_cast<double>(elements));
   }
 
@@ -66,7 +77,9 @@ struct Offloaded : Hollow {
   [[nodiscard]] std::shared_ptr<Hollow> cast(at::ScalarType dtype) const override {
     auto result = std::make_shared<Offloaded>();
     describe_cast(*result, dtype);
+    result->member = member;
     result->pool = pool;
+    result->place = place;
     result->device = device;
     result->streamed = streamed;
     result->op_elements = op_elements;

@@ -53,12 +53,20 @@ class PlacedRows {
     return stored;
   }
 
-  /// Starts to read them into `buffer`.
+  /// Starts to read them into `buffer`, from `copy` if that is given. It has at least these rows.
   [[nodiscard]] Readers::Ticket read(const c10::Storage& buffer, Readers& readers,
-                                     Readers::JobOptions options) const {
+                                     Readers::JobOptions options,
+                                     const StoredRows* copy = nullptr) const {
+    const StreamedWeight& weight = *wanted_.weight;
     std::vector<Transfer> transfers;
-    add_transfers(wanted_.weight->stored, in(buffer, std::make_shared<SubStorage>()), transfers);
-    return readers.start(wanted_.weight->name, transfers, std::move(options));
+    add_transfers(weight.stored, in(buffer, std::make_shared<SubStorage>()), transfers);
+    if (copy != nullptr) {
+      const StoredRows rows = weight.stored.narrow(*copy, wanted_.rows);
+      for (std::size_t i = 0; i < transfers.size(); ++i)
+        transfers[i].source = LazyTensor(rows.parts[i]);
+    }
+    options.bytes_read = &weight.tally->bytes_read;
+    return readers.start(weight.name, transfers, std::move(options));
   }
 
  private:

@@ -39,22 +39,39 @@ class Scratch {
     Blocks block_;
   };
 
-  Scratch(std::shared_ptr<Ledger> ledger, std::map<Placement, std::int64_t> room)
-      : ledger_(std::move(ledger)), room_(std::move(room)) {}
+  explicit Scratch(std::shared_ptr<Ledger> ledger) : ledger_(std::move(ledger)) {}
 
   [[nodiscard]] std::int64_t room(c10::Device device) {
     const std::lock_guard lock(mutex_);
     return room_[device];
   }
 
-  /// Raises the budget, if it must, so that a buffer of this size can be had.
+  /// Raises the budget, if it must, so that a buffer of this size can be had from now on.
   void make_room(c10::Device device, std::int64_t bytes) {
     const std::lock_guard lock(mutex_);
-    std::int64_t& room = room_[device];
-    if (bytes > room) ledger_->raise_budget(device, bytes - std::exchange(room, bytes));
+    least_room_[device] = std::max(least_room_[device], bytes);
+    raise_to_least(device);
+  }
+
+  /// No buffer may be in use, and the ledger must have just been given its budgets.
+  void set_room(Placement device, std::int64_t bytes) {
+    const std::lock_guard lock(mutex_);
+    room_[device] = bytes;
+    raise_to_least(device);
+  }
+
+  void drop_idle() noexcept {
+    const std::lock_guard lock(mutex_);
+    idle_.clear();
   }
 
  private:
+  void raise_to_least(Placement device) {
+    const std::int64_t least = least_room_[device];
+    std::int64_t& room = room_[device];
+    if (least > room) ledger_->raise_budget(device, least - std::exchange(room, least));
+  }
+
   [[nodiscard]] Blocks take(c10::Device device, std::int64_t bytes) {
     // One op at a time looks for room, so that small ops cannot starve a large one.
     const std::lock_guard turn(turn_);
@@ -100,6 +117,7 @@ class Scratch {
   std::mutex mutex_;
   std::condition_variable released_;
   std::map<Placement, std::int64_t> room_;
+  std::map<Placement, std::int64_t> least_room_;
   std::map<Placement, std::int64_t> in_use_;
   Blocks idle_;
 };

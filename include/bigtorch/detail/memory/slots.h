@@ -1,11 +1,9 @@
 #pragma once
 
 #include <algorithm>
-#include <unordered_set>
 #include <vector>
 
 #include "bigtorch/detail/memory/arena.h"
-#include "bigtorch/detail/memory/counters.h"
 
 namespace bigtorch::detail {
 
@@ -14,9 +12,10 @@ namespace bigtorch::detail {
 class Slots {
  public:
   /// The memory is taken whole and at once, so that no page is faulted in while the model runs.
-  Slots(c10::Device device, std::int64_t capacity, Readers& readers, LiveCounters& counters)
+  /// `ram` may be null. Rows that are resident there are copied from there.
+  Slots(c10::Device device, std::int64_t capacity, Readers& readers, Residents* ram)
       : readers_(readers),
-        counters_(counters),
+        ram_(ram),
         lease_(readers.ledger().lease(device, capacity)),
         memory_(allocate(device, capacity)),
         arena_(capacity) {
@@ -28,20 +27,12 @@ class Slots {
   Slots& operator=(const Slots&) = delete;
 
   ~Slots() {
-    clean_up([&] {
-      for (const auto& [begin, slot] : arena_.slots()) {
-        for (const auto& [stream, event] : slot->last_reads) event->synchronize();
-      }
-    });
+    clear([](const Slot&) { return true; });
   }
 
   [[nodiscard]] const c10::Storage& memory() const { return memory_; }
   [[nodiscard]] const Arena& arena() const { return arena_; }
   [[nodiscard]] Slot* find(const WeightRows& rows) const { return arena_.find(rows); }
-
-  /// Lets the page cache keep what is read more than once, since RAM is plentiful beyond the
-  /// budget.
-  void use_page_cache() { use_page_cache_ = true; }
 
   /// Starts to fetch the rows into one run of memory, if the slots that `may_evict` allows leave
   /// one.
@@ -64,23 +55,31 @@ class Slots {
   void evict(Slot& slot) {
     arena_.withdraw(slot);
     if (slot.filling && !readers_.cancel(slot.filling))
-      cancelled_.push_back({slot.begin, slot.end, slot.filling});
+      cancelled_.push_back({slot.begin, slot.end, slot.filling, slot.source});
     for (const auto& [stream, event] : slot.last_reads)
       event->block(readers_.stream(memory_.device()));
-    if (!slot.used) counters_.bytes_wasted += slot.rows().weight->stored.bytes(slot.rows().rows);
+    if (slot.uses == 0) slot.rows().weight->tally->bytes_wasted += slot.rows().bytes();
     arena_.remove(slot);
+  }
+
+  /// Removes the slots that pass `test`. Afterwards no read touches their weights' sources.
+  template <class Test>
+  void clear(const Test& test) noexcept {
+    for (const CancelledRead& read : cancelled_) readers_.abandon(read.job);
+    cancelled_.clear();
+    for (auto next = arena_.slots().begin(); next != arena_.slots().end();) {
+      Slot& slot = *(next++)->second;
+      if (!test(slot)) continue;
+      if (slot.filling) readers_.abandon(slot.filling);
+      for (const auto& read : slot.last_reads) clean_up([&] { read.second->synchronize(); });
+      arena_.remove(slot);
+    }
   }
 
   /// Makes the next use of these rows read them again, if the read for them has failed.
   void forget_if_failed(const WeightRows& rows) {
     const Slot* slot = arena_.find(rows);
     if (slot != nullptr && readers_.has_failed(slot->filling)) arena_.withdraw(*slot);
-  }
-
-  void note_use(Slot& slot) {
-    if (use_page_cache_) used_weights_.insert(slot.rows().weight);
-    slot.used = true;
-    slot.wanted_until = 0;
   }
 
   /// On an accelerator, the slot may be reused once the current stream has come this far.
@@ -99,31 +98,33 @@ class Slots {
     std::int64_t begin;
     std::int64_t end;
     Readers::Ticket job;
+    Residents::Held source;
   };
 
   Slot& fill(const WeightRows& rows, std::int64_t begin) {
     // The first pass goes straight to the disk, which is the faster start.
-    Readers::JobOptions options{used_weights_.contains(rows.weight) ? Cache::kFill : Cache::kBypass,
-                                &counters_.bytes_read};
+    const StreamedWeight& weight = *rows.weight;
+    const bool caches = weight.model->uses_page_cache && weight.was_used;
+    Readers::JobOptions options{caches ? Cache::kFill : Cache::kBypass};
     const std::int64_t end = begin + rows.footprint(memory_.device());
     std::erase_if(cancelled_, [&](const CancelledRead& read) { return readers_.cancel(read.job); });
     for (const CancelledRead& read : cancelled_) {
       if (read.begin < end && begin < read.end) options.after.push_back(read.job);
     }
     Slot& slot = arena_.add({rows, begin, memory_.device(), options.cache}, begin, end);
-    slot.filling = slot.placed.read(memory_, readers_, std::move(options));
+    if (weight.may_stay_in_ram) slot.source = ram_->use(rows, readers_.stream(weight.device));
+    slot.filling = slot.placed.read(memory_, readers_, std::move(options),
+                                    slot.source ? &slot.source->stored : nullptr);
     arena_.publish(slot);
     return slot;
   }
 
   Readers& readers_;
-  LiveCounters& counters_;
+  Residents* ram_;
   Lease lease_;
   c10::Storage memory_;
   Arena arena_;
   std::vector<CancelledRead> cancelled_;
-  bool use_page_cache_ = false;
-  std::unordered_set<const StreamedWeight*> used_weights_;
 };
 
 }  // namespace bigtorch::detail

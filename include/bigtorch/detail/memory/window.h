@@ -8,9 +8,9 @@
 // side stream does, on an event recorded after the slot's last op.
 
 #include <condition_variable>
-#include <deque>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <set>
 #include <vector>
 
@@ -23,44 +23,81 @@ namespace bigtorch::detail {
 /// what is read ahead. Any thread may call it.
 class Window {
  public:
-  using Reserved = c10::SmallVector<Slot*, 4>;
+  struct Reservation {
+    Slot* slot = nullptr;
+    /// Whether the rows were read for this op, and not left over from another.
+    bool is_first_use = false;
+  };
+  using Reserved = c10::SmallVector<Reservation, 4>;
 
-  Window(c10::Device device, std::int64_t capacity, Readers& readers, LiveCounters& counters)
-      : counters_(counters), slots_(device, capacity, readers, counters) {}
+  /// It has no memory until it is resized. `residents` are those of its device, which need no
+  /// slots, and `ram` is as for Slots.
+  Window(Readers& readers, Residents& residents, Residents* ram)
+      : readers_(readers), residents_(residents), ram_(ram) {}
 
-  [[nodiscard]] const c10::Storage& memory() const { return slots_.memory(); }
-  [[nodiscard]] std::int64_t capacity() const { return size_of(memory()); }
+  [[nodiscard]] const c10::Storage& memory() const { return slots_->memory(); }
+  [[nodiscard]] std::int64_t capacity() const { return capacity_; }
 
-  /// Takes a model's weights in the order of their registration, and starts to read the first.
-  const std::deque<StreamedWeight>& open(std::deque<StreamedWeight> weights, bool use_page_cache) {
+  /// No op may be running. Throws BudgetError.
+  void resize(std::int64_t capacity) {
     const std::lock_guard lock(mutex_);
-    weights_ = std::move(weights);
-    if (use_page_cache) slots_.use_page_cache();
-    predictor_.presume_order(weights_);
+    if (capacity == capacity_) return;
+    if (slots_) refuse_if_held("the window cannot be resized");
+    close();
+    if (capacity > 0) slots_.emplace(residents_.device(), capacity, readers_, ram_);
+    capacity_ = capacity;
+  }
+
+  /// Ends all reads, and forgets what has been read ahead. No op may be running.
+  void clear() {
+    const std::lock_guard lock(mutex_);
+    if (slots_) slots_->clear(std::mem_fn(&Slot::is_idle));
+  }
+
+  /// Learns of a model's weights, and starts to read the first.
+  void open(const StreamedModel& model) {
+    const std::lock_guard lock(mutex_);
+    predictor_.presume_order(model.weights, residents_.device());
     prefetch();
-    return weights_;
+  }
+
+  /// No op may be using the model. With `closes`, no other is left, and the memory goes too.
+  void forget(const StreamedModel* model, bool closes) noexcept {
+    const std::lock_guard lock(mutex_);
+    predictor_.forget(model);
+    if (closes) close();
+    if (slots_) slots_->clear([&](const Slot& slot) { return slot.rows().weight->model == model; });
+  }
+
+  /// Notes the use of rows that needed no slot, so that the order of use stays known.
+  void pass_by(const WeightRows& rows, bool in_sequence) {
+    const std::lock_guard lock(mutex_);
+    predictor_.note_use(rows, in_sequence, /*was_prefetched=*/true);
   }
 
   /// One slot for each of the rows, filled or being filled. They must fit the window together. The
-  /// caller owes one call of finish() for the lot, and one of let_go() for each.
-  [[nodiscard]] Reserved reserve(const WantedRows& wanted, bool in_sequence) {
+  /// caller owes one call of finish() for the lot, and one of let_go() for each. `riders` is the
+  /// number of threads that are about to ask for the same: see Note [Convoy].
+  [[nodiscard]] Reserved reserve(const WantedRows& wanted, bool in_sequence, int riders) {
     Reserved reserved(wanted.size());
     // One op at a time looks for room, so that small ops cannot starve a large one.
     const std::lock_guard turn(turn_);
     std::unique_lock lock(mutex_);
     ++ops_served_;
     for (const WeightRows& rows : wanted) {
-      slots_.forget_if_failed(rows);
-      const bool hit = slots_.find(rows) != nullptr;
-      ++(hit ? counters_.hits : counters_.misses);
+      slots_->forget_if_failed(rows);
+      const bool hit = slots_->find(rows) != nullptr;
+      ++(hit ? rows.weight->tally->hits : rows.weight->tally->misses);
       predictor_.note_use(rows, in_sequence, hit);
     }
     while (!admit(wanted)) await_release(wanted, lock);
-    for (std::size_t i = 0; i < wanted.size(); ++i)
-      slots_.note_use(*(reserved[i] = slots_.find(wanted[i])));
-    for (Slot* slot : reserved) {
-      ++slot->running;
-      ++slot->held;
+    for (std::size_t i = 0; i < wanted.size(); ++i) {
+      Slot& slot = *slots_->find(wanted[i]);
+      reserved[i] = {&slot, /*is_first_use=*/slot.uses == 0};
+      ++slot.running;
+      ++slot.held;
+      slot.wanted_until = ++slot.uses < riders ? ops_served_ + kPatience + riders : 0;
+      wanted[i].weight->was_used = true;
     }
     prefetch();
     return reserved;
@@ -70,19 +107,21 @@ class Window {
   void let_go(Slot& slot) noexcept {
     const std::lock_guard lock(mutex_);
     --slot.held;
-    slots_.note_end_of_use(slot);
+    slots_->note_end_of_use(slot);
   }
 
   /// The op has ended.
   void finish(const Reserved& reserved) noexcept {
     const std::lock_guard lock(mutex_);
-    for (Slot* slot : reserved) --slot->running;
+    for (const Reservation& each : reserved) --each.slot->running;
     released_.notify_all();
     prefetch();
   }
 
  private:
+  /// How far a prediction is followed: in slots, and in steps with those of resident weights.
   static constexpr int kMostAhead = 64;
+  static constexpr int kMostSteps = 512;
   /// A prefetched slot that is no longer predicted is kept for this many more ops before another
   /// prefetch may evict it.
   static constexpr int kPatience = 16;
@@ -90,16 +129,16 @@ class Window {
   /// Gives each of the rows a slot, or returns false.
   bool admit(const WantedRows& wanted) {
     const auto is_wanted = [&](const Slot& slot) {
-      return slots_.find(slot.rows()) == &slot &&
+      return slots_->find(slot.rows()) == &slot &&
              std::find(wanted.begin(), wanted.end(), slot.rows()) != wanted.end();
     };
     const auto place_missing = [&](const auto& may_evict) {
       WantedRows missing;
       for (const WeightRows& rows : wanted) {
-        if (slots_.find(rows) == nullptr) missing.push_back(rows);
+        if (slots_->find(rows) == nullptr) missing.push_back(rows);
       }
-      return slots_.place(missing,
-                          [&](const Slot& slot) { return may_evict(slot) && !is_wanted(slot); });
+      return slots_->place(missing,
+                           [&](const Slot& slot) { return may_evict(slot) && !is_wanted(slot); });
     };
     const auto is_idle = std::mem_fn(&Slot::is_idle);
     if (place_missing([&](const Slot& slot) { return is_spare(slot); }) || place_missing(is_idle))
@@ -107,29 +146,37 @@ class Window {
     if (any_running()) return false;
     // The op's own slots may be what splits the room.
     for (const WeightRows& rows : wanted) {
-      if (Slot* slot = slots_.find(rows); slot != nullptr && slot->is_idle()) slots_.evict(*slot);
+      if (Slot* slot = slots_->find(rows); slot != nullptr && slot->is_idle()) slots_->evict(*slot);
     }
     return place_missing(is_idle);
   }
 
-  void await_release(const WantedRows& wanted, std::unique_lock<std::mutex>& lock) {
-    if (!any_running()) {
-      std::set<std::string> kept;
-      for (const auto& [begin, slot] : slots_.arena().slots()) {
-        if (slot->held > 0) kept.insert(slot->rows().weight->name);
-      }
-      fail<BudgetError>("there is no room for ", wanted[0].weight->name,
-                        ", since an earlier op kept a "
-                        "tensor that points into ",
-                        join(kept), ". Have it keep a clone() instead");
+  void close() noexcept {
+    capacity_ = 0;
+    slots_.reset();
+  }
+
+  /// No op may be running.
+  void refuse_if_held(const std::string& consequence) const {
+    std::set<std::string> kept;
+    for (const auto& [begin, slot] : slots_->arena().slots()) {
+      if (slot->held > 0) kept.insert(slot->rows().weight->name);
     }
+    if (kept.empty()) return;
+    fail<BudgetError>(consequence, ", since an earlier op kept a tensor that points into ",
+                      join(kept), ". Have it keep a clone() instead");
+  }
+
+  void await_release(const WantedRows& wanted, std::unique_lock<std::mutex>& lock) {
+    if (!any_running()) refuse_if_held("there is no room for " + wanted[0].weight->name);
+    check_invariant(any_running(), "rows that fit the window get room in an idle one");
     waiting_ = true;
     released_.wait(lock);
     waiting_ = false;
   }
 
   [[nodiscard]] bool any_running() const {
-    const auto& all = slots_.arena().slots();
+    const auto& all = slots_->arena().slots();
     return std::any_of(all.begin(), all.end(),
                        [](const auto& entry) { return entry.second->running > 0; });
   }
@@ -138,18 +185,30 @@ class Window {
     return slot.is_idle() && slot.wanted_until < ops_served_;
   }
 
+  [[nodiscard]] bool needs_slot(const WeightRows& rows) const {
+    const std::int64_t resident = rows.weight->tally->resident_bytes;
+    // The first test spares the others' lock.
+    if (resident > 0 && (resident == rows.weight->bytes || residents_.has(rows))) return false;
+    return rows.footprint(residents_.device()) <= capacity_;
+  }
+
   /// Follows this thread's prediction, into the next pass too, for as long as there is spare room.
   void prefetch() noexcept {
+    if (!slots_) return;
     try {
-      const WeightRows start = predictor_.last_used();
-      WeightRows rows = start;
-      for (int ahead = 0; ahead < kMostAhead && !waiting_; ++ahead) {
-        const WeightRows* next = predictor_.next(rows);
+      Predictor::Position at = predictor_.position();
+      const WeightRows start = at.last;
+      for (int ahead = 0, steps = 0; ahead < kMostAhead && steps < kMostSteps && !waiting_;
+           ++steps) {
+        const WeightRows* next = predictor_.next(at);
         if (next == nullptr || *next == start) return;
-        rows = *next;
-        const auto spare = [&](const Slot& slot) { return is_spare(slot); };
-        if (slots_.find(rows) == nullptr && !slots_.place({rows}, spare)) return;
-        slots_.find(rows)->wanted_until = ops_served_ + kPatience;
+        at = {at.last, *next};
+        Slot* slot = slots_->find(at.last);
+        if (slot == nullptr && !needs_slot(at.last)) continue;
+        const auto spare = [&](const Slot& other) { return is_spare(other); };
+        if (slot == nullptr && !slots_->place({at.last}, spare)) return;
+        slots_->find(at.last)->wanted_until = ops_served_ + kPatience;
+        ++ahead;
       }
     } catch (const std::exception&) {
       // The op that needs the weight will meet the fault again, and report it.
@@ -157,16 +216,18 @@ class Window {
     }
   }
 
-  LiveCounters& counters_;
+  Readers& readers_;
+  Residents& residents_;
+  Residents* const ram_;
+  std::atomic<std::int64_t> capacity_ = 0;
   std::mutex turn_;
   /// Guards all below.
   std::mutex mutex_;
   std::condition_variable released_;
   bool waiting_ = false;
   std::int64_t ops_served_ = 1;
-  std::deque<StreamedWeight> weights_;
   Predictor predictor_;
-  Slots slots_;
+  std::optional<Slots> slots_;
 };
 
 }  // namespace bigtorch::detail

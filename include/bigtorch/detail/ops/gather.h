@@ -20,16 +20,21 @@ void for_each_run(std::span<const std::int64_t> numbers, const Visit& visit) {
   }
 }
 
-/// The stored bytes of rows that stand alone, one after another, on the weight's device.
-[[nodiscard]] inline StoredRows gather_stored(const Offloaded& weight,
-                                              const std::vector<std::int64_t>& rows) {
+/// Some of a weight's rows, which must stand alone, from memory that has them all.
+[[nodiscard]] inline StoredRows pick_stored(StoredRows whole, const std::vector<std::int64_t>& rows,
+                                            c10::Device device) {
+  const at::Tensor numbers =
+      at::tensor(rows, at::kLong).to(whole.parts[0].device(), /*non_blocking=*/true);
+  for (at::Tensor& part : whole.parts)
+    part = part.index_select(0, numbers).to(device, /*non_blocking=*/true);
+  whole.rows = {0, std::ssize(rows)};
+  return whole;
+}
+
+/// The same from the weight's source.
+[[nodiscard]] inline StoredRows read_stored(const Offloaded& weight,
+                                            const std::vector<std::int64_t>& rows) {
   const RowRange all{0, std::ssize(rows)};
-  if (weight.streamed == nullptr) {
-    StoredRows stored{all, weight.resident.parts};
-    const at::Tensor numbers = at::tensor(rows, at::kLong).to(weight.device, /*non_blocking=*/true);
-    for (at::Tensor& part : stored.parts) part = part.index_select(0, numbers);
-    return stored;
-  }
   StoredRows stored = allocate_rows(weight.readable, all);
   std::vector<Transfer> transfers;
   for_each_run(rows, [&](std::int64_t position, RowRange run) {
@@ -38,10 +43,32 @@ void for_each_run(std::span<const std::int64_t> numbers, const Visit& visit) {
           {weight.readable.parts[i].rows(run), stored.parts[i].narrow(0, position, run.size())});
     }
   });
-  Pool& pool = *weight.pool;
-  pool.await(
-      pool.readers().start(weight.name, transfers, {.bytes_read = &pool.counters()->bytes_read}));
+  Readers& readers = weight.pool->readers();
+  Tally& tally = *weight.streamed->tally;
+  const Readers::Ticket job =
+      readers.start(weight.name, transfers, {.bytes_read = &tally.bytes_read});
+  tally.stall([&] { return readers.wait(job); });
   for (at::Tensor& part : stored.parts) part = part.to(weight.device, /*non_blocking=*/true);
+  return stored;
+}
+
+/// The stored bytes of rows that stand alone, one after another, on the weight's device.
+[[nodiscard]] inline StoredRows gather_stored(const Offloaded& weight,
+                                              const std::vector<std::int64_t>& rows) {
+  if (weight.streamed == nullptr) return pick_stored(weight.resident, rows, weight.device);
+  const auto steady = weight.pool->hold_steady();
+  const WeightRows whole = WeightRows::all_of(*weight.streamed);
+  const double share = WeightRows{weight.streamed, {0, std::ssize(rows)}}.share_of(whole);
+  PoolDevice& place = *weight.place;
+  if (const auto entry = place.residents.use(whole, stream_of(weight.device), share)) {
+    ++weight.streamed->tally->resident_hits;
+    return pick_stored(entry->stored, rows, weight.device);
+  }
+  const auto in_ram = weight.streamed->may_stay_in_ram ? place.ram->use(whole, {}, share) : nullptr;
+  StoredRows stored =
+      in_ram ? pick_stored(in_ram->stored, rows, weight.device) : read_stored(weight, rows);
+  if (in_ram) weight.streamed->tally->bytes_read += weight.readable.bytes(stored.rows);
+  consider_keeping(*weight.pool, place, whole, share, nullptr, in_ram != nullptr);
   return stored;
 }
 

@@ -11,6 +11,25 @@
 
 namespace bigtorch::detail {
 
+/// Keeps the pools of a call's weights as they are, so that what a handler has found to fit still
+/// fits when it borrows it.
+class SteadyPools {
+ public:
+  explicit SteadyPools(const Call& call) {
+    call.each([&](const at::Tensor& view) {
+      const auto* weight = backing_as<Offloaded>(view);
+      if (weight != nullptr && weight->pool->is_shared()) pools_.push_back(weight->member->pool);
+    });
+    // See Note [Order of waiting].
+    std::ranges::sort(pools_);
+    for (const auto& pool : pools_) holds_.push_back(pool->hold_steady());
+  }
+
+ private:
+  c10::SmallVector<std::shared_ptr<Pool>, 2> pools_;
+  c10::SmallVector<std::shared_lock<OpGate>, 2> holds_;
+};
+
 /// The values of each offloaded view that a call takes, for as long as this lives.
 class LentValues {
  public:
@@ -20,18 +39,17 @@ class LentValues {
     call.each([&](const at::Tensor& view) {
       if (!is_placeholder(view) || !values_.try_emplace(view.unsafeGetTensorImpl()).second) return;
       if (view.numel() > 0)
-        return groups[{weight_of(view).pool.get(), view.get_device()}].push_back(view);
+        return groups[{weight_of(view).pool, view.get_device()}].push_back(view);
       values_[view.unsafeGetTensorImpl()] = at::empty(view.sizes(), view.options());
     });
     for (const auto& [place, views] : groups) {
-      std::int64_t bytes = 0;
-      for (const at::Tensor& view : views) bytes += Loan::bytes_to_decode(view);
-      Loan& loan = loans_.emplace_back(views, bytes);
-      std::int64_t offset = 0;
-      for (const at::Tensor& view : views) {
-        values_[view.unsafeGetTensorImpl()] = loan.values(view, loan.stored(view), offset);
-        offset += Loan::bytes_to_decode(view);
-      }
+      c10::SmallVector<std::int64_t, 5> offsets{0};
+      for (const at::Tensor& view : views)
+        offsets.push_back(offsets.back() + Loan::bytes_to_decode(view));
+      Loan& loan = loans_.emplace_back(views, offsets.back());
+      for (std::size_t i = 0; i < views.size(); ++i)
+        values_[views[i].unsafeGetTensorImpl()] =
+            loan.values(views[i], loan.stored(views[i]), offsets[i]);
     }
   }
 

@@ -38,6 +38,7 @@ inline void run_marked(Call& call, const OpHandler& handler) {
   refuse_gradients(call);
   const std::optional<c10::Device> device = execution_device(call);
   if (device) refuse_capture(call);
+  const SteadyPools steady(call);
 
   const bool copies_anchor =
       call.traits().copies && backing_as<Anchored>(call[0].toTensor()) != nullptr;

@@ -113,7 +113,9 @@ template <class Multiply>
   // An expert that got no tokens is not read.
   if (input.numel() == 0)
     return input.narrow(-1, 0, 1).matmul(input.new_zeros({1, matrix.size(1)}));
-  const bool cut = !weight.fits_window(weight.rows_of(matrix));
+  const auto steady = weight.pool->hold_steady();
+  const RowRange rows = weight.rows_of(matrix);
+  const bool cut = !weight.fits_window(rows) && !weight.can_displace_others(rows);
   const auto multiply = [&](const at::Tensor& part, const at::Tensor& block) {
     if (weight.readable.codec) return multiply_decoding(part, block, cut);
     Loan loan(block, 0, cut);
@@ -133,10 +135,12 @@ template <class Multiply>
   for (const at::Tensor& view : {matrix, addend}) {
     if (!is_placeholder(view) || view.numel() == 0 || weight_of(view).pool != weight.pool) continue;
     decoded += Loan::bytes_to_decode(view);
-    if (const StreamedWeight* source = weight_of(view).streamed)
-      streamed += WeightRows{source, weight_of(view).rows_of(view)}.footprint(weight.device);
+    const Offloaded& each = weight_of(view);
+    const RowRange rows = each.rows_of(view);
+    if (each.streamed != nullptr && !each.can_displace_others(rows))
+      streamed += WeightRows{each.streamed, rows}.footprint(weight.device);
   }
-  return (streamed == 0 || streamed <= weight.pool->window().capacity()) &&
+  return streamed <= weight.place->window.capacity() &&
          (decoded == 0 || decoded <= weight.pool->scratch().room(weight.device));
 }
 

@@ -17,6 +17,28 @@ namespace bigtorch::detail {
 
 using DeviceBytes = std::map<Placement, std::int64_t>;
 
+inline constexpr std::int64_t kNoLimit = std::int64_t{1} << 62;
+
+[[nodiscard]] inline std::int64_t budget_of(const MaxMemory& budgets, Placement device) {
+  const ByteSize* bytes = budgets.find(device);
+  return bytes == nullptr ? kNoLimit : std::int64_t{*bytes};
+}
+
+[[nodiscard]] inline std::int64_t tightest_budget(const MaxMemory& budgets) {
+  std::int64_t tightest = kNoLimit;
+  for (const auto& [device, bytes] : budgets) {
+    if (bytes > 0 && !device.is_disk()) tightest = std::min<std::int64_t>(tightest, bytes);
+  }
+  return tightest;
+}
+
+/// The staging memory of each reader thread. Together they take a sixteenth of the tightest budget.
+[[nodiscard]] inline std::int64_t staging_within(const MaxMemory& budgets,
+                                                 std::int64_t most = kChunkBytes) {
+  const std::int64_t each = std::min({tightest_budget(budgets) / 16 / kReaders, most, kChunkBytes});
+  return std::max<std::int64_t>(round_down(each, 64), 16);
+}
+
 /// A GPU that other work has filled would fail a load that the remaining devices can carry.
 [[nodiscard]] inline bool is_nearly_full(Placement device, std::int64_t free) {
   if (!device.is_accelerator()) return false;

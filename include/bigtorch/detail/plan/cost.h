@@ -8,6 +8,7 @@
 
 #include "bigtorch/detail/plan/footprint.h"
 #include "bigtorch/module/tree.h"
+#include "bigtorch/placement.h"
 
 namespace bigtorch::detail {
 
@@ -32,12 +33,16 @@ struct WeightCost {
   std::int64_t least = 0;
   /// Its footprint in a window.
   std::int64_t whole = 0;
-  /// The elements that an op on it takes, with those of a bias or the like.
-  std::int64_t elements = 0;
   /// Whether ops on it can go by blocks of rows.
   bool divisible = false;
   /// It cannot be streamed.
   bool fixed = false;
+  /// For a streamed weight: the device that computes with it, and whether it may come to stay
+  /// there.
+  Placement device{};
+  bool follows_use = false;
+  /// Whether its place in the plan is only where it starts, since it can be read again from a file.
+  bool is_movable = false;
 };
 
 /// The node under an "experts" module that holds this tensor, or -1.
@@ -59,11 +64,17 @@ struct WeightCost {
   return owner.starts_with("LSTM") || owner.starts_with("GRU") || owner.starts_with("RNN");
 }
 
+/// Whether the tensor's layer hands all its weights to one op.
+[[nodiscard]] inline bool goes_with_all_siblings(const ModuleTree& tree, int tensor) {
+  return is_recurrent(tree, tensor) || tree[tree[tensor].parent].class_name.ends_with("Norm");
+}
+
 /// Visits the tensors that an op is likely to take with this one. Unless that is all its siblings,
 /// they are the near ones that hold one value for each channel, such as a bias, statistics or the
 /// scale of a weight norm.
 template <class Visit>
-void for_each_companion(const ModuleTree& tree, int tensor, bool all, const Visit& visit) {
+void for_each_companion(const ModuleTree& tree, int tensor, const Visit& visit) {
+  const bool all = goes_with_all_siblings(tree, tensor);
   constexpr int kReach = 3;
   const int parent = tree[tensor].parent;
   const int first = all ? parent + 1 : std::max(parent + 1, tensor - kReach);
@@ -73,6 +84,15 @@ void for_each_companion(const ModuleTree& tree, int tensor, bool all, const Visi
     const Shape& sizes = tree[i].sizes;
     if (all || std::count(sizes.begin(), sizes.end(), 1) + 1 >= std::ssize(sizes)) visit(tree[i]);
   }
+}
+
+/// The elements that an op on it is likely to take, with the gaps that align them on any device.
+[[nodiscard]] inline std::int64_t op_elements(const ModuleTree& tree, int tensor) {
+  std::int64_t elements = c10::multiply_integers(tree[tensor].sizes);
+  for_each_companion(tree, tensor, [&](const ModuleTree::Node& other) {
+    elements += round_up(c10::multiply_integers(other.sizes), alignment(/*on_accelerator=*/true));
+  });
+  return elements;
 }
 
 /// The window that any one of a packed weight's `slices` needs. Unless its rows stand alone, they
@@ -115,39 +135,27 @@ void for_each_companion(const ModuleTree& tree, int tensor, bool all, const Visi
     cost.whole = footprint(*stored, stored->all_rows(), on_accelerator);
   }
   if (on_accelerator) cost.bytes = cost.whole;
-  // Such a layer hands all its weights to one op.
-  const bool with_all =
-      is_recurrent(tree, tensor) || tree[node.parent].class_name.ends_with("Norm");
   cost.need = cost.whole;
-  cost.elements = c10::multiply_integers(node.sizes);
-  for_each_companion(tree, tensor, with_all, [&](const ModuleTree::Node& other) {
+  for_each_companion(tree, tensor, [&](const ModuleTree::Node& other) {
     cost.need += footprint(other.bytes(), on_accelerator);
-    cost.elements += round_up(c10::multiply_integers(other.sizes), alignment(on_accelerator));
   });
-  cost.divisible = node.sizes.size() == 2 && !with_all;
+  cost.divisible = node.sizes.size() == 2 && !goes_with_all_siblings(tree, tensor);
   if (cost.by_row) cost.need = slice;
   cost.least = cost.divisible ? std::min(slice, cost.need) : cost.need;
   return cost;
 }
 
-/// The memory in which an op decodes a weight to values of that dtype.
-[[nodiscard]] inline std::int64_t decoding_need(const ModuleTree::Node& node,
-                                                const WeightCost& cost, at::ScalarType dtype) {
-  const std::int64_t whole = cost.elements * dtype_byte_size(dtype);
+/// The memory in which an op decodes a weight to values of that dtype. A whole block of values may
+/// be larger than all its stored bytes, so it takes no more than an eighth of a tight budget.
+[[nodiscard]] inline std::int64_t decoding_need(const ModuleTree& tree, const WeightCost& cost,
+                                                at::ScalarType dtype, std::int64_t budget) {
+  const auto& node = tree[cost.node];
+  const std::int64_t whole = op_elements(tree, cost.node) * dtype_byte_size(dtype);
   if (!cost.divisible && !cost.by_row) return decoding_footprint(whole);
-  const std::int64_t slice = byte_size(at::IntArrayRef(node.sizes).slice(1), dtype);
-  return decoding_footprint(std::max(slice, std::min(whole, kDecodedBlockBytes)));
-}
-
-/// The same for a packed weight. A whole block of values may be larger than all its bytes, so it
-/// takes no more than an eighth of a tight budget.
-[[nodiscard]] inline std::int64_t unpacking_need(const ModuleTree::Node& node,
-                                                 const WeightCost& cost, at::ScalarType dtype,
-                                                 std::int64_t budget) {
-  const std::int64_t need = decoding_need(node, cost, dtype);
-  if (!cost.divisible && !cost.by_row) return need;
   const std::int64_t rows = byte_size({4, node.sizes.back()}, dtype);
-  return std::min(need, decoding_footprint(std::max(rows, budget / 8)));
+  const std::int64_t slice = byte_size(at::IntArrayRef(node.sizes).slice(1), dtype);
+  const std::int64_t block = std::max(slice, std::min(whole, kDecodedBlockBytes));
+  return decoding_footprint(std::min(block, std::max(rows, budget / 8)));
 }
 
 }  // namespace bigtorch::detail

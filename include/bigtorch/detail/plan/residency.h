@@ -1,51 +1,33 @@
 #pragma once
 
-// From a device map or a strategy to the exact bytes that each device will hold.
+// A plan: where each tensor goes, and the exact bytes that each device will hold.
 
 #include <algorithm>
-#include <limits>
-#include <map>
-#include <optional>
-#include <set>
 #include <vector>
 
-#include "bigtorch/detail/plan/balance.h"
-#include "bigtorch/detail/plan/sequential.h"
-#include "bigtorch/detail/plan/spread.h"
-#include "bigtorch/detail/weight/pending.h"
-#include "bigtorch/plan/strategy.h"
+#include "bigtorch/detail/plan/layout.h"
 
 namespace bigtorch::detail {
-
-struct PlanRequest {
-  DeviceMapOption device_map{};
-  /// Empty: no limit. A strategy needs budgets.
-  MaxMemory max_memory{};
-  std::vector<std::string> no_split_module_classes{};
-  std::vector<std::string> expert_modules{"experts"};
-  /// Where offloaded weights are used. Default: the first accelerator in the map, else the CPU.
-  std::optional<Placement> main_device{};
-  /// Weights placed on the CPU are offloaded even if the CPU is the main device.
-  bool offload_cpu = false;
-  std::int64_t min_window = 0;
-};
 
 struct Residency {
   /// Where each tensor node is kept. Tied tensors agree.
   std::vector<Placement> placement{};
   Placement main{};
-  /// The weights that go through the window, in registration order.
+  /// The weights that may go through a window, in registration order.
   Costs streamed{};
   std::int64_t window = 0;
   /// Bytes that each reading thread may stage.
   std::int64_t staging = 0;
   /// All that the library holds on each device: weights, window, staging and scratch.
   DeviceBytes bytes{};
-  /// The part of that which is not weights.
-  DeviceBytes working_bytes{};
-  /// The budgets, and the room that each leaves for scratch memory.
   MaxMemory budgets{};
-  DeviceBytes scratch_room{};
+  /// What it asks of a shared pool, and how it divides a pool of its own.
+  Demands demands{};
+  Layouts layouts{};
+
+  void put(const ModuleTree& tree, int owner, Placement place) {
+    for (const int i : tree.group(owner)) placement[i] = place;
+  }
 };
 
 /// Puts each tie group on the fastest of its members' devices.
@@ -59,236 +41,22 @@ struct Residency {
   return placement;
 }
 
-class ResidencyPlanner {
- public:
-  /// `weights` is by node, and the tree has their sizes.
-  ResidencyPlanner(const ModuleTree& tree, const std::vector<PendingWeight>& weights,
-                   PlanRequest request)
-      : tree_(tree),
-        weights_(weights),
-        request_(std::move(request)),
-        budgets_(request_.max_memory) {
-    for (const int owner : tree_.owners()) note_buffers_for(owner);
+/// A plan in which every tensor is simply where it is put, for a model that is not dispatched.
+[[nodiscard]] inline Residency plain_residency(const ModuleTree& tree,
+                                               std::vector<Placement> placement) {
+  return {.placement = with_ties_together(tree, std::move(placement)), .staging = kChunkBytes};
+}
+
+/// Lets such a plan join a shared pool.
+inline void demand_as_placed(Residency& plan, const ModuleTree& tree) {
+  plan.demands[Placement::cpu()].stages = true;
+  for (const int owner : tree.owners()) {
+    if (plan.placement[owner].is_disk()) continue;
+    Demand& demand = plan.demands[plan.placement[owner]];
+    demand.fixed += tree[owner].bytes();
+    demand.stages = true;
   }
-
-  [[nodiscard]] Residency plan() {
-    using Strategy = DeviceMapOption::Strategy;
-    Residency result;
-    if (const auto& map = request_.device_map.map()) {
-      result = size_window(resolve(tree_, *map), request_.main_device);
-    } else if (request_.device_map.strategy() == Strategy::kAuto) {
-      result = spread();
-    } else {
-      result = as_accelerate();
-    }
-    if (const auto device = over_budget(result)) {
-      check_disk_budget(budgets_, result.bytes[Placement::disk()]);
-      fail<BudgetError>("the budget for device ", *device, " is ", grouped(budget(*device)),
-                        " bytes, but this model needs at least ", grouped(result.bytes[*device]),
-                        " there");
-    }
-    return result;
-  }
-
- private:
-  static constexpr std::int64_t kNoLimit = std::int64_t{1} << 62;
-
-  [[nodiscard]] std::int64_t budget(Placement device) const {
-    const ByteSize* bytes = budgets_.find(device);
-    return bytes == nullptr ? kNoLimit : std::int64_t{*bytes};
-  }
-
-  [[nodiscard]] std::optional<Placement> over_budget(const Residency& plan) const {
-    for (const auto& [device, bytes] : plan.bytes) {
-      if (bytes > budget(device)) return device;
-    }
-    return std::nullopt;
-  }
-
-  [[nodiscard]] WeightCost cost(int owner, Placement device) const {
-    const PendingWeight& weight = weights_[owner];
-    WeightCost cost = cost_of(tree_, owner, weight.stored.get(), device.is_accelerator(),
-                              request_.expert_modules);
-    if (weight.mapped && device.is_cpu()) cost.bytes = 0;
-    cost.fixed = cost.bytes == 0 || weight.fixed;
-    return cost;
-  }
-
-  [[nodiscard]] Costs costs(Placement main) const {
-    Costs result;
-    for (const int owner : tree_.owners()) result.push_back(cost(owner, main));
-    return result;
-  }
-
-  void note_buffers_for(int owner) {
-    const PendingWeight& weight = weights_[owner];
-    if (!weight.stored || tree_[owner].bytes() == 0) return;
-    const auto& parts = weight.stored->parts;
-    stages_ = stages_ || !tree_[owner].tensor.is_contiguous() ||
-              std::any_of(parts.begin(), parts.end(), std::mem_fn(&Part::needs_staging));
-    if (!weight.is_encoded()) return;
-    // With an accelerator's alignment, which is the wider.
-    const WeightCost widest = cost(owner, 0);
-    const at::ScalarType dtype = weight.visible_dtype();
-    const std::int64_t need = weight.stored->is_packed()
-                                  ? unpacking_need(tree_[owner], widest, dtype, tightest_budget())
-                                  : decoding_need(tree_[owner], widest, dtype);
-    scratch_ = std::max({scratch_, need, request_.min_window});
-  }
-
-  [[nodiscard]] std::int64_t tightest_budget() const {
-    std::int64_t tightest = kNoLimit;
-    for (const auto& [device, bytes] : budgets_) {
-      if (bytes > 0 && !device.is_disk()) tightest = std::min<std::int64_t>(tightest, bytes);
-    }
-    return tightest;
-  }
-
-  /// A sixteenth of the tightest budget, shared by the readers.
-  [[nodiscard]] std::int64_t staging_each() const {
-    std::int64_t largest = 0;
-    for (const auto& node : tree_.nodes()) largest = std::max(largest, node.bytes());
-    // Four times, since the file's dtype may be that much wider.
-    const std::int64_t each =
-        std::min({tightest_budget() / 16 / kReaders, 4 * largest, kChunkBytes});
-    return std::max<std::int64_t>(round_down(each, 64), 16);
-  }
-
-  [[nodiscard]] std::int64_t scratch_on(Placement device, bool uses_accelerator) const {
-    return device.is_accelerator() || !uses_accelerator ? scratch_ : 0;
-  }
-
-  /// What a device needs beside weights and the window.
-  [[nodiscard]] std::int64_t overhead(Placement device, bool uses_accelerator) const {
-    const bool stages = stages_ || (device.is_cpu() && uses_accelerator);
-    return (stages ? staging_ * kReaders : 0) + scratch_on(device, uses_accelerator);
-  }
-
-  /// Counts the bytes on each device, and sizes the window in the room that is left.
-  [[nodiscard]] Residency size_window(std::vector<Placement> placement,
-                                      std::optional<Placement> main_device) const {
-    Residency plan;
-    placement = with_ties_together(tree_, std::move(placement));
-    for (const int owner : tree_.owners()) plan.main = std::min(plan.main, placement[owner]);
-    const bool uses_accelerator =
-        plan.main.is_accelerator() || main_device.value_or(plan.main).is_accelerator();
-    plan.main = main_device.value_or(plan.main);
-    plan.staging = staging_;
-    for (const auto& cost : costs(plan.main)) {
-      Placement where = placement[cost.node];
-      if (cost.fixed && !where.is_accelerator()) where = plan.main;
-      const bool offloaded =
-          where.is_disk() || (where.is_cpu() && (!plan.main.is_cpu() || request_.offload_cpu));
-      if (offloaded && !cost.fixed) plan.streamed.push_back(cost);
-      const bool as_on_main = plan.main.is_accelerator() == where.is_accelerator();
-      plan.bytes[where] += as_on_main               ? cost.bytes
-                           : where.is_accelerator() ? this->cost(cost.node, where).bytes
-                                                    : tree_[cost.node].bytes();
-      for (const int i : tree_.group(cost.node)) placement[i] = where;
-    }
-    plan.placement = std::move(placement);
-    plan.bytes.try_emplace(plan.main);
-    plan.bytes.try_emplace(Placement::cpu());
-    add_working_memory(plan, uses_accelerator);
-    return plan;
-  }
-
-  void add_working_memory(Residency& plan, bool uses_accelerator) const {
-    for (auto& [device, bytes] : plan.bytes) {
-      if (device.is_disk()) continue;
-      std::int64_t& working = plan.working_bytes[device] = overhead(device, uses_accelerator);
-      if (device == plan.main && !plan.streamed.empty()) {
-        const std::int64_t room = budget(device) - bytes - working;
-        const WindowRange range = window_range(plan.streamed, room);
-        plan.window = std::max({std::min(range.ample, room), range.least, request_.min_window});
-        working += plan.window;
-      }
-      bytes += working;
-      plan.scratch_room[device] = budget(device) - bytes + scratch_on(device, uses_accelerator);
-    }
-    plan.budgets = budgets_;
-  }
-
-  /// The "auto" strategy. See Note [Resident set].
-  [[nodiscard]] Residency spread() const {
-    std::vector<Placement> gpus;
-    for (const auto& [device, bytes] : budgets_) {
-      if (device.is_accelerator() && bytes > 0) gpus.push_back(device);
-    }
-    const Placement main = gpus.empty() ? Placement::cpu() : gpus[0];
-    const auto room = [&](Placement device) {
-      return budgets_.contains(device) ? budget(device) - overhead(device, !gpus.empty()) : 0;
-    };
-    std::vector<Placement> placement(tree_.size(), Placement::disk());
-    const auto put = [&](const Costs& taken, Placement device) {
-      for (const auto& cost : taken) placement[cost.node] = device;
-    };
-
-    Costs left = costs(main);
-    for (; gpus.size() > 1; gpus.pop_back()) {
-      double all_room = 1;
-      for (const Placement gpu : gpus) all_room += static_cast<double>(room(gpu));
-      const double share = static_cast<double>(room(gpus.back())) / all_room;
-      put(take_last(left, share, room(gpus.back())), gpus.back());
-    }
-    put(take_resident(left, room(main), request_.min_window), main);
-    if (main.is_accelerator()) put(take_evenly(left, room(Placement::cpu())), Placement::cpu());
-    return size_window(std::move(placement), main);
-  }
-
-  /// Takes whole modules from the end, until they are `share` of the bytes or fill `room`.
-  [[nodiscard]] Costs take_last(Costs& costs, double share, std::int64_t room) const {
-    auto wanted = static_cast<std::int64_t>(share * static_cast<double>(total_bytes(costs)));
-    std::map<int, std::int64_t, std::greater<>> module_bytes;
-    for (const auto& cost : costs) module_bytes[cost.module] += cost.bytes;
-    std::set<int> modules;
-    for (const auto& [module, bytes] : module_bytes) {
-      if (wanted <= 0 || bytes > room) continue;
-      modules.insert(module);
-      wanted -= bytes;
-      room -= bytes;
-    }
-    Costs taken;
-    move_where(costs, taken, [&](const auto& cost) { return modules.contains(cost.module); });
-    return taken;
-  }
-
-  /// accelerate does not count buffers of offloaded modules, padding or staging. Where its map
-  /// would break a budget through them, or leave an op no room to run whole, it is made again for a
-  /// smaller one.
-  [[nodiscard]] Residency as_accelerate() const {
-    using Strategy = DeviceMapOption::Strategy;
-    const Strategy strategy = request_.device_map.strategy();
-    InferOptions options{.max_memory = budgets_,
-                         .no_split_module_classes = request_.no_split_module_classes};
-    if (strategy != Strategy::kSequential) {
-      options.max_memory =
-          balance(tree_, {.max_memory = budgets_,
-                          .no_split_module_classes = options.no_split_module_classes,
-                          .low_zero = strategy == Strategy::kBalancedLow0});
-    }
-    for (std::int64_t step = 1;; step *= 2) {
-      Residency plan = size_window(resolve(tree_, SequentialPlanner(tree_, options).plan()), {});
-      const std::int64_t lacking =
-          window_range(plan.streamed, budget(plan.main)).whole - plan.window;
-      const auto device = lacking > 0 ? plan.main : over_budget(plan);
-      const ByteSize* allowed = device ? options.max_memory.find(*device) : nullptr;
-      if (allowed == nullptr || device->is_disk() || *allowed == 0) return plan;
-      const std::int64_t cut = std::max({step, lacking, plan.bytes[*device] - budget(*device)});
-      options.max_memory.set(*device, std::max<std::int64_t>(*allowed - cut, 0));
-    }
-  }
-
-  const ModuleTree& tree_;
-  const std::vector<PendingWeight>& weights_;
-  PlanRequest request_;
-  MaxMemory budgets_;
-  std::int64_t staging_ = staging_each();
-  /// Whether some weight is cast or rearranged on its way in.
-  bool stages_ = false;
-  /// The most that an op needs to decode its weights.
-  std::int64_t scratch_ = 0;
-};
+}
 
 /// The map that clean_device_map would make of one entry for each tensor.
 [[nodiscard]] inline DeviceMap device_map_of(const ModuleTree& tree,

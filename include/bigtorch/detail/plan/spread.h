@@ -15,10 +15,10 @@ namespace bigtorch::detail {
 
 using Costs = std::vector<WeightCost>;
 
-template <class Test>
-[[nodiscard]] std::int64_t bytes_where(const Costs& costs, const Test& test) {
+template <class Item, class Test>
+[[nodiscard]] std::int64_t bytes_where(const std::vector<Item>& items, const Test& test) {
   std::int64_t bytes = 0;
-  for (const auto& cost : costs) bytes += test(cost) ? cost.bytes : 0;
+  for (const Item& item : items) bytes += test(item) ? item.bytes : 0;
   return bytes;
 }
 
@@ -26,40 +26,46 @@ template <class Test>
   return bytes_where(costs, [](const WeightCost&) { return true; });
 }
 
-/// Moves the weights that pass `test` from one list to the other.
-template <class Test>
-void move_where(Costs& from, Costs& to, const Test& test) {
-  Costs rest;
-  for (const auto& cost : from) (test(cost) ? to : rest).push_back(cost);
+/// Moves the items that pass `test` from one list to the other.
+template <class Item, class Test>
+void move_where(std::vector<Item>& from, std::vector<Item>& to, const Test& test) {
+  std::vector<Item> rest;
+  for (const Item& item : from) (test(item) ? to : rest).push_back(item);
   from = std::move(rest);
+}
+
+/// The same for as many of them as `room` allows, evenly spaced. It lowers `room` by their bytes.
+template <class Item, class Test>
+void move_evenly(std::vector<Item>& from, std::vector<Item>& to, std::int64_t& room,
+                 const Test& test) {
+  const auto take_if_fits = [&](const Item& item) {
+    if (item.bytes > room) return false;
+    room -= item.bytes;
+    return true;
+  };
+  const double share = static_cast<double>(room) /
+                       static_cast<double>(std::max<std::int64_t>(bytes_where(from, test), 1));
+  double credit = 0;
+  move_where(from, to, [&](const Item& item) {
+    if (!test(item)) return false;
+    const auto bytes = static_cast<double>(item.bytes);
+    credit += bytes * share;
+    if (credit < bytes / 2 || !take_if_fits(item)) return false;
+    credit -= bytes;
+    return true;
+  });
+  move_where(from, to, [&](const Item& item) { return test(item) && take_if_fits(item); });
 }
 
 /// Takes up to `room` bytes of weights out of `costs`: the most used first, small before large, and
 /// evenly spaced within each such class.
 [[nodiscard]] inline Costs take_evenly(Costs& costs, std::int64_t room) {
   Costs taken;
-  const auto take_if_fits = [&](const WeightCost& cost) {
-    if (cost.bytes > room) return false;
-    room -= cost.bytes;
-    return true;
-  };
   for (const Use use : {Use::kEveryPass, Use::kExpert, Use::kLookup}) {
     for (const bool small : {true, false}) {
-      const auto in_class = [&](const WeightCost& cost) {
+      move_evenly(costs, taken, room, [&](const WeightCost& cost) {
         return cost.use == use && (cost.bytes <= kSmallBytes) == small;
-      };
-      const double share = static_cast<double>(room) / static_cast<double>(std::max<std::int64_t>(
-                                                           bytes_where(costs, in_class), 1));
-      double credit = 0;
-      move_where(costs, taken, [&](const WeightCost& cost) {
-        if (!in_class(cost)) return false;
-        const auto bytes = static_cast<double>(cost.bytes);
-        credit += bytes * share;
-        if (credit < bytes / 2 || !take_if_fits(cost)) return false;
-        credit -= bytes;
-        return true;
       });
-      move_where(costs, taken, [&](const WeightCost& c) { return in_class(c) && take_if_fits(c); });
     }
   }
   return taken;
@@ -101,7 +107,8 @@ struct WindowRange {
     if (bytes <= cheap) range.ample = std::max(range.ample, bytes);
   }
   range.whole = std::max(range.whole, range.least);
-  const std::int64_t deep = std::max(range.whole + 2 * typical_need(streamed), 4 * kMiB);
+  const std::int64_t deep =
+      std::max(range.whole + 2 * typical_need(streamed), std::min(4 * kMiB, room / 8));
   range.ample = std::max({range.ample, range.whole, std::min(deep, total_bytes(streamed) / 2)});
   return range;
 }

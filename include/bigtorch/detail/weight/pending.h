@@ -63,7 +63,11 @@ struct PendingWeight {
                                tensor.strides() == at::IntArrayRef(hollow->strides);
   if (!is_whole_weight) {
     if (tensor.is_meta()) return {.dtype = tensor.scalar_type()};
-    const LazyTensor values(hollow == nullptr ? tensor : tensor.detach().clone());
+    // A weight that is dispatched again must not keep its earlier load alive.
+    const auto* resident = backing_as<Resident>(tensor);
+    const LazyTensor values(hollow != nullptr     ? tensor.detach().clone()
+                            : resident != nullptr ? view_like(tensor, resident->whole)
+                                                  : tensor);
     return PendingWeight::of(StoredWeight::plain(values, tensor.scalar_type()));
   }
   PendingWeight pending = PendingWeight::of(*hollow->stored);

@@ -89,6 +89,13 @@ struct StoredWeight {
     return codec ? codec->rows_needed(part, rows) : rows;
   }
 
+  /// Some of the rows that are in memory, without a copy.
+  [[nodiscard]] StoredRows narrow(const StoredRows& stored, RowRange rows) const {
+    if (rows == stored.rows) return stored;
+    if (codec) return codec->narrow(stored, rows);
+    return {rows, {stored.parts[0].narrow(0, rows.begin - stored.rows.begin, rows.size())}};
+  }
+
   /// The size of one row of values.
   [[nodiscard]] std::int64_t row_bytes() const { return row_length * dtype_byte_size(dtype); }
 

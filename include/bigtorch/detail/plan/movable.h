@@ -1,0 +1,66 @@
+#pragma once
+
+// Turns a plan in which each weight has its place for good into one in which places follow use.
+
+#include <algorithm>
+#include <vector>
+
+#include "bigtorch/detail/plan/residency.h"
+
+namespace bigtorch::detail {
+
+/// Small weights cost more to intercept than to keep, so they stay ordinary tensors if together
+/// they are a small part of the model and of its budgets. Failing that, the vectors among them may.
+inline void leave_out_small(Costs& resident, const ModuleTree& tree, std::int64_t limit) {
+  for (const bool only_vectors : {false, true}) {
+    const auto is_small = [&](const WeightCost& cost) {
+      return cost.bytes <= kSmallBytes && cost.use != Use::kExpert &&
+             (!only_vectors || tree[cost.node].sizes.size() < 2);
+    };
+    if (bytes_where(resident, is_small) > limit) continue;
+    std::erase_if(resident, is_small);
+    return;
+  }
+}
+
+/// For the "auto" strategy. `free_to_move` are the weights that can be read again. In a shared pool
+/// they are all put on disk, since the room that they start in is only known once the model joins.
+inline void make_movable(Residency& plan, const ModuleTree& tree, Costs free_to_move,
+                         bool shares_pool) {
+  std::vector<bool> is_movable(tree.size());
+  for (const WeightCost& cost : free_to_move) is_movable[cost.node] = true;
+  const std::int64_t limit =
+      std::min(total_bytes(free_to_move), tightest_budget(plan.budgets)) / 16;
+  // A model may write to its buffers, and cuDNN wants a recurrent layer's weights in one block.
+  std::erase_if(free_to_move, [&](const WeightCost& cost) {
+    return plan.placement[cost.node] != cost.device || tree[cost.node].is_buffer() ||
+           (cost.device.is_accelerator() && is_recurrent(tree, cost.node));
+  });
+  leave_out_small(free_to_move, tree, limit);
+  plan.streamed.insert(plan.streamed.end(), free_to_move.begin(), free_to_move.end());
+  std::ranges::sort(plan.streamed, {}, &WeightCost::node);
+
+  for (auto& [device, layout] : plan.layouts) {
+    if (!plan.budgets.contains(device)) continue;
+    layout.residents = layout.scratch - plan.demands[device].scratch;
+    layout.scratch -= layout.residents;
+  }
+  for (WeightCost& cost : plan.streamed) {
+    const Placement place = plan.placement[cost.node];
+    cost.follows_use = true;
+    cost.is_movable = is_movable[cost.node];
+    if (!cost.is_movable || place.is_disk()) continue;
+    const std::int64_t bytes = place == cost.device ? cost.bytes : tree[cost.node].bytes();
+    plan.demands[place].fixed -= bytes;
+    plan.layouts[place].residents += bytes;
+    if (shares_pool) plan.put(tree, cost.node, Placement::disk());
+  }
+}
+
+/// For cpu_offload and disk_offload into a shared pool.
+inline void let_offloaded_stay(Residency& plan) {
+  for (WeightCost& cost : plan.streamed)
+    cost.follows_use = plan.placement[cost.node] != cost.device;
+}
+
+}  // namespace bigtorch::detail
