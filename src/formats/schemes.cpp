@@ -82,7 +82,8 @@ ScaleBlocks fit_blocks(const SchemeInput& input, at::IntArrayRef sizes, const st
     const ScaleBlocks blocks{height == 0 ? rows : std::min(height, rows),
                              width == 0 ? columns : std::min(width, columns), rows};
     if (!fits(blocks.rows, blocks.columns)) continue;
-    if (found && *found != blocks) input.undecodable("several block sizes of its config fit it");
+    if (found && (found->rows != blocks.rows || found->columns != blocks.columns))
+      input.undecodable("several block sizes of its config fit it");
     found = blocks;
   }
   if (found) return *found;

@@ -13,10 +13,12 @@ namespace bigtorch::detail::kernels {
 /// Each row of the input becomes one *term*: integers with a scale for each span. A row whose
 /// outliers would blur their neighbours gets a second term, which holds what the first rounded off.
 ///
-/// A few terms are kept one after another, for RowKernels::dot. More are interleaved in *tiles*, a
-/// term to each lane of a vector, for VectorKernels::multiply_panel.
+/// A few terms are kept one after another, for RowKernels::add_dots. More are interleaved in
+/// *tiles*, a term to each lane of a vector, for VectorKernels::multiply_panel.
 class Activations {
  public:
+  static constexpr std::int64_t kMostUntiled = 4;
+
   Activations(std::int64_t length, int span, int lanes)
       : length_(length), span_(span), spans_(length / span), lanes_(lanes) {}
 
@@ -25,7 +27,7 @@ class Activations {
 
   [[nodiscard]] std::int64_t terms() const { return std::ssize(row_of_term_); }
   [[nodiscard]] std::int64_t row_of(std::int64_t term) const { return row_of_term_[term]; }
-  [[nodiscard]] bool is_tiled() const { return terms() > 3; }
+  [[nodiscard]] bool is_tiled() const { return terms() > kMostUntiled; }
 
   /// A term or, if they are tiled, the tile that starts with it.
   [[nodiscard]] Scaled at(std::int64_t term) const {

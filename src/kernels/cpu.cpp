@@ -8,56 +8,25 @@
 namespace bigtorch::detail::kernels {
 namespace {
 
-/// Either kind of packed rows, with the loops for its layout.
-struct Matrix {
-  const VectorKernels& vectors;
-  RowKernels kernels;
-  const std::uint8_t* data;
-  std::int64_t count;
-  std::int64_t length;
-  std::int64_t row_bytes;
-  int span;
-  bool has_offsets;
-  CodeTable table;
-  RowOrder order{};
-  const GroupedRows* grouped = nullptr;
+/// Packed rows, with the loops for their layout.
+struct Matrix : CodeRows {
+  Matrix(const BlockRows& rows, const VectorKernels& vectors)
+      : CodeRows{rows}, vectors(vectors), kernels(vectors.for_block_type(rows.type)) {
+    with_layout(type, [&]<class Layout>(Layout /*layout*/) {
+      row_bytes = length / Layout::kValues * Layout::kBytes;
+      ahead = kBytesAhead / row_bytes + 1;
+      span = Layout::kSpan;
+      has_offsets = Layout::kOffsetAt >= 0;
+    });
+  }
 
   [[nodiscard]] std::int64_t spans() const { return length / span; }
 
-  [[nodiscard]] CodeRow row(std::int64_t index) const {
-    // Far enough to cover the latency of memory.
-    const std::int64_t ahead = std::min(index + (row_bytes < 2048 ? 2 : 1), count - 1);
-    return {data + order.stored(index) * row_bytes, data + order.stored(ahead) * row_bytes, length,
-            table};
-  }
-
-  void read_scales(std::int64_t index, const CodeRow& codes, float* scales, float* offsets) const {
-    if (grouped == nullptr) return kernels.read_scales(codes, scales, offsets);
-    grouped->read_scales(index, scales, offsets);
-    // Going backwards repeats each group's numbers for its spans without overwriting any unread.
-    const std::int64_t repeats = grouped->group_size / span;
-    for (std::int64_t group = (spans() - 1) / repeats; group >= 0; --group) {
-      const std::int64_t copies = std::min(repeats, spans() - group * repeats);
-      std::fill_n(scales + group * repeats, copies, float{scales[group]});
-      std::fill_n(offsets + group * repeats, copies, float{offsets[group]});
-    }
-  }
+  const VectorKernels& vectors;
+  RowKernels kernels;
+  int span = 0;
+  bool has_offsets = false;
 };
-
-Matrix matrix_of(const BlockRows& rows, const VectorKernels& vectors) {
-  Matrix matrix{vectors,     vectors.for_block_type(rows.type),
-                rows.data,   rows.count,
-                rows.length, 0,
-                0,           false,
-                {},          rows.order};
-  with_layout(rows.type, [&]<class Layout>(Layout /*layout*/) {
-    matrix.row_bytes = rows.length / Layout::kValues * Layout::kBytes;
-    matrix.span = Layout::kSpan;
-    matrix.has_offsets = Layout::kOffsetAt >= 0;
-    matrix.table = Layout::table();
-  });
-  return matrix;
-}
 
 /// One thread's room for unpacked rows, in the form that VectorKernels::multiply_panel takes.
 class Panel {
@@ -69,14 +38,10 @@ class Panel {
         scales_(rows * matrix.spans()),
         offsets_(rows * matrix.spans()) {}
 
-  void read_scales(std::int64_t slot, std::int64_t index, const CodeRow& row) {
-    const std::int64_t at = slot * matrix_.spans();
-    matrix_.read_scales(index, row, scales_.data() + at, offsets_.data() + at);
-  }
-
   void unpack(std::int64_t slot, std::int64_t index) {
-    const CodeRow row = matrix_.row(index);
-    read_scales(slot, index, row);
+    const CodeRow row = matrix_.at(index);
+    const std::int64_t at = slot * matrix_.spans();
+    matrix_.kernels.read_scales(row, scales_.data() + at, offsets_.data() + at);
     matrix_.kernels.unpack(row, codes_.data() + slot * kGroup, rows_ * kGroup);
   }
 
@@ -95,22 +60,12 @@ class Panel {
 /// For few terms, codes go from the packed bytes straight into each sum.
 void add_dots(const Matrix& matrix, const Activations& input, std::int64_t begin, std::int64_t end,
               float* out) {
-  const std::int64_t spans = matrix.spans();
-  const bool joins = matrix.grouped != nullptr;
-  Panel panel(matrix, joins ? 1 : 0);
-  Buffer<float> factors(joins ? spans : 0);
-  for (std::int64_t index = begin; index < end; ++index) {
-    const CodeRow row = matrix.row(index);
-    if (joins) panel.read_scales(0, index, row);
-    for (std::int64_t term = 0; term < input.terms(); ++term) {
-      Scaled values = input.at(term);
-      float& result = out[input.row_of(term) * matrix.count + index];
-      if (joins) {
-        result -= matrix.vectors.join_scales(panel.view(), values, spans, factors.data());
-        values.scales = factors.data();
-      }
-      result += matrix.kernels.dot(row, values);
-    }
+  // Later terms find the rows in the cache, and the first finds them asked for.
+  const std::int64_t step = input.terms() == 1 ? end - begin : matrix.ahead;
+  for (std::int64_t first = begin; first < end; first += step) {
+    for (std::int64_t term = 0; term < input.terms(); ++term)
+      matrix.kernels.add_dots(matrix, first, std::min(first + step, end), input.at(term),
+                              out + input.row_of(term) * matrix.count);
   }
 }
 
@@ -140,7 +95,7 @@ void add_panels(const Matrix& matrix, const Activations& input, std::int64_t beg
 bool multiply_matrix(const Matrix& matrix, const float* input, std::int64_t input_rows, float* out,
                      ParallelFor parallel) {
   constexpr std::int64_t kFewRows = 32;
-  if (matrix.length == 0 || (input_rows > kFewRows && !matrix.vectors.beats_blas)) return false;
+  if (input_rows > kFewRows && !matrix.vectors.beats_blas) return false;
   Activations activations(matrix.length, matrix.span, matrix.vectors.lanes);
   for (std::int64_t first = 0; first < input_rows; first += kInputsAtOnce) {
     const std::int64_t rows = std::min(kInputsAtOnce, input_rows - first);
@@ -174,7 +129,7 @@ void decode(const BlockRows& rows, float* out, ParallelFor parallel) {
   const VectorKernels* vectors = vector_kernels();
   parallel(rows.count, rows_for_thread(rows.length), [&](std::int64_t begin, std::int64_t end) {
     if (vectors == nullptr) return decode_without_vectors(rows, begin, end, out);
-    const Matrix matrix = matrix_of(rows, *vectors);
+    const Matrix matrix(rows, *vectors);
     Panel panel(matrix, 1);
     for (std::int64_t row = begin; row < end; ++row) {
       panel.unpack(0, row);
@@ -186,25 +141,8 @@ void decode(const BlockRows& rows, float* out, ParallelFor parallel) {
 bool multiply(const BlockRows& rows, const float* input, std::int64_t input_rows, float* out,
               ParallelFor parallel) {
   const VectorKernels* vectors = vector_kernels();
-  return vectors != nullptr &&
-         multiply_matrix(matrix_of(rows, *vectors), input, input_rows, out, parallel);
-}
-
-bool multiply(const GroupedRows& rows, const float* input, std::int64_t input_rows, float* out,
-              ParallelFor parallel) {
-  const VectorKernels* vectors = vector_kernels();
-  if (vectors == nullptr || rows.length % kGroup != 0 || rows.group_size % 16 != 0) return false;
-  const Matrix matrix{.vectors = *vectors,
-                      .kernels = rows.bits == 8 ? vectors->bytes : vectors->nibbles,
-                      .data = rows.data,
-                      .count = rows.count,
-                      .length = rows.length,
-                      .row_bytes = rows.length * rows.bits / 8,
-                      .span = 16,
-                      .has_offsets = true,
-                      .table = rows.table,
-                      .grouped = &rows};
-  return multiply_matrix(matrix, input, input_rows, out, parallel);
+  return vectors != nullptr && rows.length > 0 &&
+         multiply_matrix(Matrix(rows, *vectors), input, input_rows, out, parallel);
 }
 
 }  // namespace bigtorch::detail::kernels

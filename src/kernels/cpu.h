@@ -2,19 +2,26 @@
 
 // Decoding and products of packed rows on the CPU.
 
+#include <functional>
+
 #include "kernels/rows.h"
 
 namespace bigtorch::detail::kernels {
 
 using RangeWork = std::function<void(std::int64_t begin, std::int64_t end)>;
 
-/// Cuts [0, count) into ranges of at least `grain`, and runs `work` on them in any threads.
+/// Cuts [0, count) into ranges that start at multiples of `grain`, and runs `work` on them in any
+/// threads.
 using ParallelFor = void (*)(std::int64_t count, std::int64_t grain, const RangeWork& work);
 
-/// The fewest rows of this length that a thread is worth waking for.
+/// The fewest rows of this length that a thread is worth waking for. They fill whole panels.
 [[nodiscard]] inline std::int64_t rows_for_thread(std::int64_t length) {
-  return 65536 / length + 1;
+  return (65536 / length / 48 + 1) * 48;
 }
+
+/// A loop asks memory for what lies this far ahead, which is enough to cover the wait. Asking for
+/// what lies past the end of a weight is harmless.
+inline constexpr std::int64_t kBytesAhead = 3072;
 
 /// So many rows of the input stay in the cache while every row of the weight meets them.
 inline constexpr std::int64_t kInputsAtOnce = 128;
@@ -31,16 +38,11 @@ void decode(const ScaledRows& rows, float* out, ParallelFor parallel);
 [[nodiscard]] bool multiply(const BlockRows& rows, const float* input, std::int64_t input_rows,
                             float* out, ParallelFor parallel);
 
-/// The same. It also returns false unless the length is a multiple of 32, and the group size one
-/// of 16.
-[[nodiscard]] bool multiply(const GroupedRows& rows, const float* input, std::int64_t input_rows,
-                            float* out, ParallelFor parallel);
-
-/// The same in fp32, a decoded row at a time. It returns false only for more than 16 input rows.
+/// The same in fp32. It returns false only on a CPU whose vectors we do not use.
 [[nodiscard]] bool multiply(const ScaledRows& rows, const float* input, std::int64_t input_rows,
                             float* out, ParallelFor parallel);
 
-/// The same in fp32, for any input. A result does not depend on the input's other rows either.
+/// The same. A result does not depend on the input's other rows either.
 [[nodiscard]] bool multiply(const HalfRows& rows, const float* input, std::int64_t input_rows,
                             float* out, ParallelFor parallel);
 

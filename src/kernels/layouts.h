@@ -29,8 +29,6 @@ enum class Order : std::uint8_t {
   kHalves,
   /// Field j is bit j of a 32-bit word.
   kBitEach,
-  /// Byte j has field 2j in its low nibble, and field 2j + 1 in its high one.
-  kPairs,
 };
 
 /// Some bits of each code of one group.
@@ -277,19 +275,24 @@ BIGTORCH_ANYWHERE float float_from_bits(std::uint32_t bits) {
   return value;
 }
 
-BIGTORCH_ANYWHERE float half_at(const std::uint8_t* bytes) {
-  const auto half = load<std::uint16_t>(bytes);
+BIGTORCH_ANYWHERE float float_from_half(std::uint16_t half) {
 #ifdef __CUDA_ARCH__
   return __half2float(__ushort_as_half(half));
 #else
-  const std::uint32_t exponent = half >> 10 & 31;
-  const std::uint32_t fraction = half & 1023;
-  const float size =
-      exponent == 0
-          ? static_cast<float>(fraction) * 0x1p-24F
-          : float_from_bits((exponent == 31 ? 255 : exponent + 112) << 23 | fraction << 13);
-  return half >> 15 != 0 ? -size : size;
+  // Masks take the place of branches, so that the compiler can use vectors.
+  const std::uint32_t size = half & 0x7FFF;
+  const std::uint32_t is_subnormal = -static_cast<std::uint32_t>(size < 0x400);
+  const std::uint32_t is_special = -static_cast<std::uint32_t>(size >= 0x7C00);
+  // A subnormal number is first given the leading one that it lacks.
+  const float value = float_from_bits(((size << 13) + (112 << 23) + (is_subnormal & 1 << 23)) |
+                                      (is_special & 0x7F800000)) -
+                      float_from_bits(is_subnormal & 113 << 23);
+  return value * float_from_bits((half & 0x8000U) << 16 | 127 << 23);
 #endif
+}
+
+BIGTORCH_ANYWHERE float half_at(const std::uint8_t* bytes) {
+  return float_from_half(load<std::uint16_t>(bytes));
 }
 
 /// 2^(byte - 128), which is half of an E8M0 scale since MXFP4's table is doubled.

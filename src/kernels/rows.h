@@ -3,7 +3,6 @@
 // What the kernels are given. Nothing in this folder includes LibTorch, so it compiles in seconds.
 
 #include <cstdint>
-#include <functional>
 
 #include "kernels/layouts.h"
 
@@ -51,39 +50,45 @@ struct BlockRows {
   }
 };
 
-/// Rows of integer codes whose scales are kept elsewhere. A value is `scale * code - offset`.
-struct GroupedRows {
-  /// With 8 bits a code is a signed byte. With 4, each byte holds two indices into `table`, the
-  /// earlier one in its low nibble.
-  int bits = 8;
-  CodeTable table{0x0706050403020100, 0x0F0E0D0C0B0A0908};
-  const std::uint8_t* data = nullptr;
-  std::int64_t count = 0;
-  std::int64_t length = 0;
-  /// This many neighbours share a scale and an offset. The last group of a row may be shorter.
-  std::int64_t group_size = 0;
-  /// Writes the scale and the offset of each group of a row. Several threads call it at once, and
-  /// it must not throw.
-  std::function<void(std::int64_t row, float* scales, float* offsets)> read_scales{};
+/// The rectangles of a weight that share a scale. Those at the edges may be smaller.
+struct ScaleBlocks {
+  std::int64_t rows = 1;
+  std::int64_t columns = 1;
+  /// The blocks begin anew after this many rows, as they do for each expert of a stack.
+  std::int64_t matrix_rows = 1;
+
+  /// The row of the scales that a row of the weight uses.
+  [[nodiscard]] std::int64_t row_of(std::int64_t row) const {
+    if (rows == 1) return row;
+    return row / matrix_rows * ((matrix_rows + rows - 1) / rows) + row % matrix_rows / rows;
+  }
 };
 
-/// Rows of codes that index a table. A value is `(table[code] - zero) * scale * factor`.
+/// An exponent is a byte e that stands for 2^(e - 127).
+enum class ScaleType : std::uint8_t { kFloat, kHalf, kBFloat16, kExponent };
+
+/// Rows of codes that index a table. A value is `(table[code] - table[zero]) * scale * factor`.
 struct ScaledRows {
   /// From 1 to 8. A row is a stream of bits, the lowest first, unless high_nibble_first is set.
   int bits = 8;
   bool high_nibble_first = false;
   const float* table = nullptr;
   const std::uint8_t* data = nullptr;
+  /// The number in the whole weight of the first of these rows.
+  std::int64_t first = 0;
   std::int64_t count = 0;
   std::int64_t length = 0;
   std::int64_t row_bytes = 0;
-  /// This many neighbours share a scale and a zero, unless `groups` has the group of each column.
-  std::int64_t group_size = 0;
+  /// A *group* is the columns of one block. They are neighbours, unless `groups` has the group of
+  /// each column.
+  ScaleBlocks blocks{};
   std::int64_t group_count = 0;
   const std::int32_t* groups = nullptr;
+  /// Both start with those of the first row. Without zeros, nothing is subtracted.
+  ScaleType scale_type = ScaleType::kFloat;
+  const void* scales = nullptr;
+  const std::uint8_t* zeros = nullptr;
   float factor = 1;
-  /// As in GroupedRows.
-  std::function<void(std::int64_t row, float* scales, float* zeros)> read_scales{};
 };
 
 }  // namespace bigtorch::detail::kernels

@@ -1,53 +1,47 @@
 // Decoding and products for codes of any width that stand for any numbers, such as fp8 and NF4.
 
-#include <algorithm>
+#include "kernels/scaled.h"
+
 #include <array>
 #include <cstring>
-#include <vector>
-
-#include "kernels/cpu.h"
-#include "kernels/fused.h"
 
 namespace bigtorch::detail::kernels {
 namespace {
 
-/// One thread's way to decode rows.
+/// One thread's way to decode any rows exactly. It is a DecodeColumns.
 class RowDecoder {
  public:
-  explicit RowDecoder(const ScaledRows& rows)
-      : rows_(rows), scales_(rows.group_count), zeros_(rows.group_count) {
+  explicit RowDecoder(const ScaledRows& rows) : rows_(rows), own_(rows) {
     for (int byte = 0; rows.bits == 4 && byte < 256; ++byte) {
       pairs_[byte] = {rows.table[byte & 15], rows.table[byte >> 4]};
       if (rows.high_nibble_first) std::swap(pairs_[byte][0], pairs_[byte][1]);
     }
   }
 
-  void decode(std::int64_t row, float* out) {
-    look_up(rows_.data + row * rows_.row_bytes, out);
-    rows_.read_scales(row, scales_.data(), zeros_.data());
-    const std::int64_t length = rows_.length;
+  void operator()(std::int64_t row, std::int64_t begin, std::int64_t end, float* out) {
+    look_up(rows_.data + row * rows_.row_bytes + begin * rows_.bits / 8, end - begin, out);
     const float factor = rows_.factor;
     if (rows_.groups != nullptr) {
-      // The groups were checked when the file was opened, but a source may change after that.
-      const auto last = static_cast<std::uint32_t>(rows_.group_count - 1);
-      for (std::int64_t i = 0; i < length; ++i) {
-        const std::uint32_t group = std::min(static_cast<std::uint32_t>(rows_.groups[i]), last);
-        out[i] = (out[i] - zeros_[group]) * scales_[group] * factor;
+      own_.read(row, 0, rows_.group_count);
+      for (std::int64_t i = begin; i < end; ++i, ++out) {
+        const std::uint32_t group = group_of_column(rows_, i);
+        *out = (*out - own_.zeros()[group]) * own_.scales()[group] * factor;
       }
       return;
     }
-    for (std::int64_t group = 0; group < rows_.group_count; ++group) {
-      const float zero = zeros_[group];
-      const float scale = scales_[group];
-      const std::int64_t end = std::min((group + 1) * rows_.group_size, length);
-      for (std::int64_t i = group * rows_.group_size; i < end; ++i)
+    const std::int64_t size = rows_.blocks.columns;
+    own_.read(row, begin / size, (end - 1) / size + 1);
+    for (std::int64_t group = begin / size; group * size < end; ++group) {
+      const float zero = own_.zeros()[group];
+      const float scale = own_.scales()[group];
+      const std::int64_t last = std::min((group + 1) * size, end) - begin;
+      for (std::int64_t i = std::max<std::int64_t>(group * size - begin, 0); i < last; ++i)
         out[i] = (out[i] - zero) * scale * factor;
     }
   }
 
  private:
-  void look_up(const std::uint8_t* codes, float* out) const {
-    const std::int64_t length = rows_.length;
+  void look_up(const std::uint8_t* codes, std::int64_t length, float* out) const {
     const int bits = rows_.bits;
     const float* table = rows_.table;
     if (bits == 8) {
@@ -65,27 +59,10 @@ class RowDecoder {
   }
 
   const ScaledRows& rows_;
-  std::vector<float> scales_;
-  std::vector<float> zeros_;
+  RowScales own_;
   /// The two numbers that a byte of 4-bit codes stands for.
   std::array<std::array<float, 2>, 256> pairs_{};
 };
-
-/// The compiler keeps the separate sums in vector registers.
-float dot_floats(const float* a, const float* b, std::int64_t length) {
-  constexpr int kSums = 16;
-  std::array<float, kSums> sums{};
-  std::int64_t i = 0;
-  for (; i + kSums <= length; i += kSums) {
-    for (int lane = 0; lane < kSums; ++lane) sums[lane] += a[i + lane] * b[i + lane];
-  }
-  float total = 0;
-  for (; i < length; ++i) total += a[i] * b[i];
-  for (const float sum : sums) total += sum;
-  return total;
-}
-
-std::int64_t rows_for_thread(const ScaledRows& rows) { return 65536 / rows.length + 1; }
 
 /// Exchanges the upper right and the lower left of each square of 2 × kHalf nibbles.
 template <int kHalf>
@@ -100,28 +77,33 @@ void exchange_corners(std::array<std::uint32_t, 8>& words, std::uint32_t left) {
 
 }  // namespace
 
+bool are_integers(const ScaledRows& rows) {
+  const int half = 1 << (rows.bits - 1);
+  for (int code = 0; code < 2 * half; ++code) {
+    if (rows.table[code] != static_cast<float>(code - half)) return false;
+  }
+  return true;
+}
+
 void decode(const ScaledRows& rows, float* out, ParallelFor parallel) {
-  parallel(rows.count, rows_for_thread(rows), [&](std::int64_t begin, std::int64_t end) {
+  parallel(rows.count, rows_for_thread(rows.length), [&](std::int64_t begin, std::int64_t end) {
     RowDecoder decoder(rows);
-    for (std::int64_t row = begin; row < end; ++row) decoder.decode(row, out + row * rows.length);
+    for (std::int64_t row = begin; row < end; ++row)
+      decoder(row, 0, rows.length, out + row * rows.length);
   });
 }
 
 bool multiply(const ScaledRows& rows, const float* input, std::int64_t input_rows, float* out,
               ParallelFor parallel) {
-  constexpr std::int64_t kFewRows = 16;
-  if (input_rows > kFewRows) return false;
-  if (multiply_fused(rows, input, input_rows, out, parallel)) return true;
-  parallel(rows.count, rows_for_thread(rows), [&](std::int64_t begin, std::int64_t end) {
-    RowDecoder decoder(rows);
-    std::vector<float> values(rows.length);
-    for (std::int64_t row = begin; row < end; ++row) {
-      decoder.decode(row, values.data());
-      for (std::int64_t i = 0; i < input_rows; ++i)
-        out[i * rows.count + row] = dot_floats(values.data(), input + i * rows.length, rows.length);
-    }
-  });
-  return true;
+  const ScaledLoops loops = scaled_loops(rows);
+  if (loops.multiply != nullptr && loops.multiply(rows, input, input_rows, out, parallel))
+    return true;
+  const auto make_decoder = [&] {
+    return loops.make_decoder != nullptr ? loops.make_decoder(rows) : RowDecoder(rows);
+  };
+  return multiply(FloatRows{FloatType::kFloat, rows.data, rows.count, rows.length, rows.row_bytes,
+                            make_decoder},
+                  input, input_rows, out, parallel);
 }
 
 void transpose_awq(const std::uint32_t* words, std::int64_t rows, std::int64_t columns,

@@ -3,6 +3,8 @@
 #include "kernels/vector_kernels.h"
 
 #include <array>
+#include <cmath>
+#include <type_traits>
 #include <utility>
 
 // A group of 32 codes fills one or two vectors, so wider ones would add build time and no speed.
@@ -15,6 +17,7 @@
 
 HWY_BEFORE_NAMESPACE();
 namespace bigtorch::detail::kernels::HWY_NAMESPACE {
+namespace {
 
 #if HWY_TARGET == HWY_SCALAR || HWY_TARGET == HWY_EMU128
 
@@ -22,6 +25,8 @@ const VectorKernels* kernels_of_target() { return nullptr; }
 
 #else
 
+#include "kernels/vectors.inc"
+// These use the file above.
 #include "kernels/vector_panel.inc"
 #include "kernels/vector_rows.inc"
 
@@ -31,16 +36,14 @@ const VectorKernels* kernels_of_target() {
       // Pairs of 16-bit products do twice the work of fp32 ones, but AVX-512 is twice as wide.
       .beats_blas = HWY_TARGET == HWY_AVX2 && (hwy::SupportedTargets() & HWY_AVX3) == 0,
       .for_block_type = kernels_for_block_type,
-      .bytes = {nullptr, dot<GroupedBytes>, unpack<GroupedBytes>},
-      .nibbles = {nullptr, dot<GroupedNibbles>, unpack<GroupedNibbles>},
       .expand = expand,
-      .join_scales = join_scales,
       .multiply_panel = multiply_panel};
   return &kernels;
 }
 
 #endif
 
+}  // namespace
 }  // namespace bigtorch::detail::kernels::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();
 

@@ -2,7 +2,7 @@
 
 // The inner loops of cpu.cpp, which are compiled once for each instruction set.
 
-#include "kernels/layouts.h"
+#include "kernels/cpu.h"
 
 namespace bigtorch::detail::kernels {
 
@@ -15,7 +15,17 @@ struct CodeRow {
   /// A row that will be needed soon, to be fetched into the cache meanwhile.
   const std::uint8_t* ahead;
   std::int64_t length;
-  CodeTable table;
+};
+
+struct CodeRows : BlockRows {
+  std::int64_t row_bytes = 0;
+  /// The rows that cover kBytesAhead.
+  std::int64_t ahead = 0;
+
+  [[nodiscard]] BIGTORCH_ANYWHERE CodeRow at(std::int64_t index) const {
+    return {data + order.stored(index) * row_bytes, data + order.stored(index + ahead) * row_bytes,
+            length};
+  }
 };
 
 /// Numbers in the form `scale * code - offset`. Activations have no offsets, and give in their
@@ -31,8 +41,9 @@ struct Scaled {
 struct RowKernels {
   /// Writes the scale of each span, and its offset if the layout has any.
   void (*read_scales)(const CodeRow& row, float* scales, float* offsets);
-  /// The product of the row with one term of the input.
-  float (*dot)(const CodeRow& row, const Scaled& input);
+  /// Adds to `out` the products of some rows with one term of the input.
+  void (*add_dots)(const CodeRows& rows, std::int64_t begin, std::int64_t end, const Scaled& input,
+                   float* out);
   /// Writes the codes, with each group of 32 starting `stride` after the one before.
   void (*unpack)(const CodeRow& row, std::int16_t* codes, std::int64_t stride);
 };
@@ -43,14 +54,8 @@ struct VectorKernels {
   /// Whether multiply_panel beats a BLAS on fp32 values however many rows the input has.
   bool beats_blas;
   RowKernels (*for_block_type)(std::uint32_t type);
-  /// For the two widths of GroupedRows, with spans of 16. Their bytes hold no scales, so `dot`
-  /// takes the result of join_scales for the scales of its input.
-  RowKernels bytes;
-  RowKernels nibbles;
   /// Writes the values of one row.
   void (*expand)(const Scaled& row, std::int64_t spans, int span, float* values);
-  /// Multiplies the scales of a row by those of the input, and returns what the offsets subtract.
-  float (*join_scales)(const Scaled& row, const Scaled& input, std::int64_t spans, float* factors);
   /// Multiplies a panel by one or two tiles of the input, and writes [kPanelRows, tiles, lanes]
   /// sums. A panel's codes are laid out as [group, row, 32], and its scales as [row, span].
   void (*multiply_panel)(const Scaled& panel, const Scaled& input, int tiles, std::int64_t spans,

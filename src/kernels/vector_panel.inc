@@ -1,38 +1,5 @@
 // Part of vector_kernels.cpp: the loops over unpacked codes, which are the same for every layout.
 
-namespace hn = hwy::HWY_NAMESPACE;
-
-using Floats = hn::CappedTag<float, 8>;
-using Ints = hn::Repartition<std::int32_t, Floats>;
-using Shorts = hn::Repartition<std::int16_t, Floats>;
-constexpr int kLanes = hn::MaxLanes(Floats());
-
-HWY_INLINE float total(hn::Vec<Floats> values) {
-  return hn::GetLane(hn::SumOfLanes(Floats(), values));
-}
-
-/// Sums of products of 16-bit integers. Lane i collects those of lanes 2i and 2i + 1.
-class PairSums {
- public:
-  HWY_INLINE PairSums() : first_(hn::Zero(Ints())), second_(hn::Zero(Ints())) {}
-
-  HWY_INLINE void add(hn::Vec<Shorts> a, hn::Vec<Shorts> b) {
-    first_ = hn::ReorderWidenMulAccumulate(Ints(), a, b, first_, second_);
-#if HWY_ARCH_X86 && HWY_COMPILER_GCC_ACTUAL
-    // Left free to reorder the additions, g++ keeps so many products that it runs out of registers.
-    asm volatile("" : "+x"(first_.raw));
-#endif
-  }
-
-  [[nodiscard]] HWY_INLINE hn::Vec<Floats> as_floats() const {
-    return hn::ConvertTo(Floats(), hn::RearrangeToOddPlusEven(first_, second_));
-  }
-
- private:
-  hn::Vec<Ints> first_;
-  hn::Vec<Ints> second_;
-};
-
 void expand(const Scaled& row, std::int64_t spans, int span, float* values) {
   const Floats floats;
   const std::int16_t* codes = row.codes;
@@ -45,26 +12,6 @@ void expand(const Scaled& row, std::int64_t spans, int span, float* values) {
       hn::StoreU(hn::MulSub(scale, code, offset), floats, values + j);
     }
   }
-}
-
-float join_scales(const Scaled& row, const Scaled& input, std::int64_t spans, float* factors) {
-  const Floats floats;
-  const Scaled a = row;
-  const Scaled b = input;
-  auto sums = hn::Zero(floats);
-  std::int64_t s = 0;
-  for (; s + kLanes <= spans; s += kLanes) {
-    hn::StoreU(hn::Mul(hn::LoadU(floats, a.scales + s), hn::LoadU(floats, b.scales + s)), floats,
-               factors + s);
-    if (a.offsets != nullptr)
-      sums = hn::MulAdd(hn::LoadU(floats, a.offsets + s), hn::LoadU(floats, b.offsets + s), sums);
-  }
-  float sum = total(sums);
-  for (; s < spans; ++s) {
-    factors[s] = a.scales[s] * b.scales[s];
-    if (a.offsets != nullptr) sum += a.offsets[s] * b.offsets[s];
-  }
-  return sum;
 }
 
 /// Unrolled further, clang reorders the additions and runs out of registers.

@@ -1,23 +1,11 @@
 // Part of vector_kernels.cpp: the loops over packed bytes, which are compiled for each layout.
 
-using Bytes = hn::Repartition<std::uint8_t, Floats>;
 using Words = hn::Repartition<std::uint16_t, Floats>;
 /// The codes in one vector: a whole group, or half of one.
 constexpr int kCodes = 4 * kLanes;
 
-/// The layouts of GroupedRows.
-struct GroupedBytes : Layout32 {
-  static constexpr int kBytes = 32, kSpan = 16, kScaleAt = -1;
-  static constexpr Field low(int /*group*/) { return {0, 8}; }
-};
-
-struct GroupedNibbles : Layout32 {
-  static constexpr int kBytes = 16, kSpan = 16, kScaleAt = -1;
-  static constexpr Field low(int /*group*/) { return {0, 4, 0, Order::kPairs}; }
-};
-
 template <class Layout>
-constexpr bool kHasTable = Layout::table().low != 0 || Layout::low(0).order == Order::kPairs;
+constexpr bool kHasTable = Layout::table().low != 0;
 
 /// Shifts up or, if negative, down. Bits cross between neighbouring bytes, so a mask must follow.
 template <int kBits>
@@ -46,10 +34,6 @@ HWY_INLINE hn::Vec<Bytes> fields(const std::uint8_t* block) {
   } else if constexpr (kField.order == Order::kHalves) {
     const auto both = hn::LoadDup128(tag, bytes);
     return hn::And(by_half<kFirst>(tag, both, shifted<-4>(both)), mask);
-  } else if constexpr (kField.order == Order::kPairs) {
-    const auto narrow = hn::LoadU(hn::Half<Bytes>(), bytes + kFirst / 2);
-    const auto pairs = hn::BitCast(tag, hn::PromoteTo(Words(), narrow));
-    return hn::And(hn::Or(pairs, shifted<4>(pairs)), mask);
   } else {
     using Longs = hn::Repartition<std::uint64_t, Floats>;
     static constexpr std::array<std::uint64_t, 4> kByteOf{0, each_byte(1), each_byte(2),
@@ -76,7 +60,7 @@ HWY_INLINE hn::Vec<Bytes> codes_at(const std::uint8_t* block, hn::Vec<Bytes> tab
 /// An fp16 number in every lane.
 HWY_INLINE hn::Vec<Floats> repeated_half(const std::uint8_t* bytes) {
   const auto bits = hn::Set(hn::Rebind<std::uint16_t, Floats>(), load<std::uint16_t>(bytes));
-  return hn::PromoteTo(Floats(), hn::BitCast(hn::Rebind<hwy::float16_t, Floats>(), bits));
+  return widened(hn::BitCast(hn::Rebind<hwy::float16_t, Floats>(), bits));
 }
 
 /// The products of an fp16 number with signed bytes, from byte `first` on.
@@ -127,15 +111,15 @@ void read_scales(const CodeRow& row, float* scales, float* offsets) {
 template <class Layout, class Sink, int... kVectors>
 HWY_INLINE void for_each_vector(const CodeRow& row, Sink& sink,
                                 std::integer_sequence<int, kVectors...> /*of a block*/) {
-  const auto table = hn::LoadDup128(Bytes(), reinterpret_cast<const std::uint8_t*>(&row.table));
+  alignas(16) static constexpr CodeTable kTable = Layout::table();
+  const auto table = hn::LoadDup128(Bytes(), reinterpret_cast<const std::uint8_t*>(&kTable));
   const std::uint8_t* data = row.data;
   const std::uint8_t* ahead = row.ahead;
   const std::int64_t bytes = row.length / Layout::kValues * Layout::kBytes;
   for (std::int64_t at = 0; at < bytes; at += Layout::kBytes) {
     for (int line = 0; line < Layout::kBytes; line += 64) __builtin_prefetch(ahead + at + line);
     sink.begin_block(data + at, /*is_last=*/at + Layout::kBytes == bytes);
-    (sink.template take<kVectors * kCodes>(codes_at<Layout, kVectors * kCodes>(data + at, table)),
-     ...);
+    (sink.template take<kVectors * kCodes>(data + at, table), ...);
     sink.end_block();
   }
 }
@@ -146,6 +130,16 @@ using VectorsOfBlock = std::make_integer_sequence<int, Layout::kValues / kCodes>
 template <class Layout>
 struct DotSink {
   static constexpr int kSpans = Layout::kValues / Layout::kSpan;
+
+  /// Codes that are one field of a byte need no shift. Their factors are divided instead.
+  static constexpr bool kMasksInPlace = Layout::low(0).order == Order::kByteEach &&
+                                        Layout::low(0).bits < 8 && Layout::high(0).bits == 0;
+  static constexpr std::array<float, kSpans> kUnits = [] {
+    std::array<float, kSpans> units{};
+    for (int i = 0; i < kSpans; ++i)
+      units[i] = 1.0F / static_cast<float>(1 << Layout::low(i * Layout::kSpan / kGroup).shift);
+    return units;
+  }();
 
   Scaled input;
   /// What the sum of each span is multiplied by, in this block and in the next.
@@ -166,6 +160,7 @@ struct DotSink {
     _Pragma("GCC unroll 4") for (int j = 0; j < kSpans; j += kLanes) {
       const auto scales = scales_at<Layout>(block, j);
       factor = hn::Mul(scales, of_input(input.scales + skipped + j));
+      if constexpr (kMasksInPlace) factor = hn::Mul(factor, hn::LoadU(Floats(), kUnits.data() + j));
       if constexpr (kSpans > 1) hn::StoreU(factor, Floats(), out + j);
       const auto sums = of_input(input.offsets + skipped + j);
       if constexpr (Layout::kOffsetAt >= 0)
@@ -187,15 +182,25 @@ struct DotSink {
   /// Shifts widen the even and the odd codes more cheaply than shuffles would widen them in order,
   /// so the input has its even elements first too.
   template <int kAt>
-  HWY_INLINE void take(hn::Vec<Bytes> codes) {
-    constexpr bool kSigned = Layout::low(0).bits == 8 || kHasTable<Layout>;
-    const auto pairs = hn::BitCast(Shorts(), codes);
-    const auto even = kSigned ? hn::ShiftRight<8>(hn::ShiftLeft<8>(pairs))
-                              : hn::And(pairs, hn::Set(Shorts(), 0xFF));
+  HWY_INLINE void take(const std::uint8_t* block, hn::Vec<Bytes> table) {
     PairSums products;
-    products.add(even, hn::LoadU(Shorts(), input.codes + kAt));
-    products.add(hn::ShiftRight<8>(pairs), hn::LoadU(Shorts(), input.codes + kAt + kCodes / 2));
-    const float* own = (Layout::kScaleAt >= 0 ? factors : input.scales) + kAt / Layout::kSpan;
+    const auto add = [&](hn::Vec<Shorts> even, hn::Vec<Shorts> odd) HWY_ATTR {
+      products.add(even, hn::LoadU(Shorts(), input.codes + kAt));
+      products.add(odd, hn::LoadU(Shorts(), input.codes + kAt + kCodes / 2));
+    };
+    if constexpr (kMasksInPlace) {
+      constexpr Field kLow = Layout::low(kAt / kGroup);
+      const auto pairs = hn::BitCast(Shorts(), hn::LoadU(Bytes(), block + kLow.at + kAt % kGroup));
+      const auto mask = hn::Set(Shorts(), ((1 << kLow.bits) - 1) << kLow.shift);
+      add(hn::And(pairs, mask), hn::And(hn::ShiftRight<8>(pairs), mask));
+    } else {
+      constexpr bool kSigned = Layout::low(0).bits == 8 || kHasTable<Layout>;
+      const auto pairs = hn::BitCast(Shorts(), codes_at<Layout, kAt>(block, table));
+      add(kSigned ? hn::ShiftRight<8>(hn::ShiftLeft<8>(pairs))
+                  : hn::And(pairs, hn::Set(Shorts(), 0xFF)),
+          hn::ShiftRight<8>(pairs));
+    }
+    const float* own = factors + kAt / Layout::kSpan;
     if constexpr (kSpans > 1) factor = hn::Set(Floats(), own[0]);
     if constexpr (Layout::kSpan < kCodes)
       factor = by_half<0>(Floats(), factor, hn::Set(Floats(), own[1]));
@@ -210,16 +215,21 @@ struct DotSink {
 };
 
 template <class Layout>
-float dot(const CodeRow& row, const Scaled& input) {
+void add_dots(const CodeRows& rows, std::int64_t begin, std::int64_t end, const Scaled& input,
+              float* out) {
   alignas(32) std::array<float, 32> factors;
   const auto zero = hn::Zero(Floats());
-  DotSink<Layout> sink{input, factors.data(), factors.data() + 16, zero, zero, zero, zero};
-  if constexpr (Layout::kValues > kGroup) sink.prepare(row.data, 0, sink.next_factors);
-  for_each_vector<Layout>(row, sink, VectorsOfBlock<Layout>());
-  // With one span to a block, every lane has collected all the offsets.
+  // With one span to a block, every lane collects all the offsets.
   constexpr float kShare = DotSink<Layout>::kSpans == 1 ? 1.0F / kLanes : 1.0F;
   const auto multiple = hn::Set(Floats(), Layout::kZero > 0 ? kShare * Layout::kZero : kShare);
-  return total(hn::NegMulAdd(sink.offset_sum, multiple, hn::Add(sink.sum, sink.other_sum)));
+  for (std::int64_t index = begin; index < end; ++index) {
+    const CodeRow row = rows.at(index);
+    DotSink<Layout> sink{input, factors.data(), factors.data() + 16, zero, zero, zero, zero};
+    if constexpr (Layout::kValues > kGroup) sink.prepare(row.data, 0, sink.next_factors);
+    for_each_vector<Layout>(row, sink, VectorsOfBlock<Layout>());
+    out[index] +=
+        total(hn::NegMulAdd(sink.offset_sum, multiple, hn::Add(sink.sum, sink.other_sum)));
+  }
 }
 
 template <class Layout>
@@ -230,7 +240,8 @@ struct UnpackSink {
   HWY_INLINE void begin_block(const std::uint8_t* /*block*/, bool /*is_last*/) {}
 
   template <int kAt>
-  HWY_INLINE void take(hn::Vec<Bytes> codes) {
+  HWY_INLINE void take(const std::uint8_t* block, hn::Vec<Bytes> table) {
+    const auto codes = codes_at<Layout, kAt>(block, table);
     const hn::Rebind<std::int8_t, Shorts> half;
     const auto all =
         hn::BitCast(hn::RebindToSigned<Bytes>(), hn::Sub(codes, hn::Set(Bytes(), Layout::kZero)));
@@ -251,7 +262,7 @@ void unpack(const CodeRow& row, std::int16_t* codes, std::int64_t stride) {
 RowKernels kernels_for_block_type(std::uint32_t type) {
   RowKernels kernels{};
   with_layout(type, [&]<class Layout>(Layout /*layout*/) {
-    kernels = {read_scales<Layout>, dot<Layout>, unpack<Layout>};
+    kernels = {read_scales<Layout>, add_dots<Layout>, unpack<Layout>};
   });
   return kernels;
 }

@@ -7,7 +7,6 @@
 #include <cmath>
 
 #include "bigtorch/detail/weight/decoded_source.h"
-#include "kernels/fused.h"
 #include "weight/cpu_kernels.h"
 
 namespace bigtorch::detail {
@@ -27,71 +26,11 @@ at::Tensor look_up_codes(const std::vector<float>& table, const at::Tensor& code
   return numbers.index_select(0, codes.to(at::kInt).flatten()).view(codes.sizes());
 }
 
-/// A matrix on the CPU, whose rows any thread may read as floats without calling LibTorch.
-class FloatRows {
- public:
-  /// A matrix of bytes goes through `table`.
-  FloatRows(const at::Tensor& matrix, const float* table)
-      : data_(matrix.const_data_ptr()),
-        dtype_(matrix.scalar_type()),
-        length_(matrix.size(1)),
-        table_(table) {}
-
-  void read(std::int64_t row, float* out) const {
-    if (dtype_ == at::kFloat) {
-      std::copy_n(start<float>(row), length_, out);
-    } else if (dtype_ == at::kHalf) {
-      kernels::widen_halves(start<std::uint16_t>(row), length_, out);
-    } else if (dtype_ == at::kBFloat16) {
-      std::copy_n(start<at::BFloat16>(row), length_, out);
-    } else {
-      for (std::int64_t i = 0; i < length_; ++i) out[i] = table_[start<std::uint8_t>(row)[i]];
-    }
-  }
-
- private:
-  template <class T>
-  [[nodiscard]] const T* start(std::int64_t row) const {
-    return static_cast<const T*>(data_) + row * length_;
-  }
-
-  const void* data_;
-  at::ScalarType dtype_;
-  std::int64_t length_;
-  const float* table_;
-};
-
-/// Signed bytes that count in steps of `unit`.
-struct IntegerTerm {
-  kernels::CodeTable table{};
-  float unit = 1;
-};
-
-/// A table as a sum of those that the integer kernels take, or none. Whole numbers and halves need
-/// one term. NF4 needs a second for what the first rounds off, which leaves 2e-5 of its largest.
-std::vector<IntegerTerm> integer_terms(std::vector<float> table) {
-  bool is_int8 = table.size() == 256;
-  bool is_halves = true;
-  float largest = 0;
-  for (std::size_t code = 0; code < table.size(); ++code) {
-    if (!std::isfinite(table[code])) return {};
-    is_int8 = is_int8 && table[code] == static_cast<float>(static_cast<std::int8_t>(code));
-    is_halves = is_halves && 2 * table[code] == std::round(2 * table[code]);
-    largest = std::max(largest, std::abs(table[code]));
-  }
-  if (is_int8) return {IntegerTerm()};
-  if (table.size() != 16 || !std::isnormal(largest / 127 / 254)) return {};
-  std::vector<IntegerTerm> terms{{.unit = largest / 127}, {.unit = largest / 127 / 254}};
-  if (is_halves && largest < 64) terms = {{.unit = 0.5}};
-  for (IntegerTerm& term : terms) {
-    for (std::size_t code = 0; code < table.size(); ++code) {
-      const float steps = std::round(table[code] / term.unit);
-      table[code] -= steps * term.unit;
-      const auto byte = static_cast<std::uint8_t>(static_cast<int>(steps));
-      (code < 8 ? term.table.low : term.table.high) |= std::uint64_t{byte} << code % 8 * 8;
-    }
-  }
-  return terms;
+kernels::ScaleType scale_type_of(const at::Tensor& scales) {
+  if (scales.scalar_type() == at::kFloat) return kernels::ScaleType::kFloat;
+  if (scales.scalar_type() == at::kHalf) return kernels::ScaleType::kHalf;
+  if (scales.scalar_type() == at::kBFloat16) return kernels::ScaleType::kBFloat16;
+  return kernels::ScaleType::kExponent;
 }
 
 /// Its parts are the codes and the scales, then the zeros and the groups if it has them.
@@ -101,8 +40,7 @@ class ScaledCodec final : public Codec {
       : layout_(weight.layout),
         bits_(std::countr_zero(layout_.table.size())),
         has_zeros_(weight.zeros.has_value()),
-        has_groups_(weight.groups.has_value()),
-        terms_(has_groups_ ? std::vector<IntegerTerm>() : integer_terms(layout_.table)) {}
+        has_groups_(weight.groups.has_value()) {}
 
   [[nodiscard]] std::string_view format() const override { return layout_.format; }
 
@@ -131,73 +69,30 @@ class ScaledCodec final : public Codec {
 
   [[nodiscard]] at::Tensor multiply(const at::Tensor& input,
                                     const StoredRows& stored) const override {
-    if (!input.is_cpu()) return {};
-    const kernels::ScaledRows rows = rows_of(stored);
-    // The integer kernels unpack a row once, which pays only if it meets several rows of input.
-    if (input.size(0) <= 4 && kernels::has_fused_product(rows)) return multiply_on_cpu(input, rows);
-    const at::Tensor result = multiply_as_integers(input, rows);
-    return result.defined() ? result : multiply_on_cpu(input, rows);
+    return input.is_cpu() ? multiply_on_cpu(input, rows_of(stored)) : at::Tensor();
   }
 
  private:
-  /// Undefined if the integer kernels do not serve.
-  [[nodiscard]] at::Tensor multiply_as_integers(const at::Tensor& input,
-                                                const kernels::ScaledRows& rows) const {
-    const at::ScalarType dtype = input.scalar_type();
-    if (terms_.empty() || rows.row_bytes * 8 != rows.length * bits_ ||
-        (dtype != at::kFloat && dtype != at::kBFloat16 && dtype != at::kHalf))
-      return {};
-    at::Tensor values = input.to(at::kFloat);
-    if (rows.high_nibble_first) values = values.unflatten(1, {-1, 2}).flip(2).flatten(1);
-    at::Tensor sum;
-    for (const IntegerTerm& term : terms_) {
-      // The zeros are subtracted once.
-      const float share_of_zeros = sum.defined() ? 0 : rows.factor;
-      const auto read_scales = [&](std::int64_t row, float* scales, float* offsets) {
-        rows.read_scales(row, scales, offsets);
-        for (std::int64_t group = 0; group < rows.group_count; ++group) {
-          offsets[group] *= scales[group] * share_of_zeros;
-          scales[group] *= term.unit * rows.factor;
-        }
-      };
-      const at::Tensor part =
-          multiply_on_cpu(values, kernels::GroupedRows{bits_, term.table, rows.data, rows.count,
-                                                       rows.length, rows.group_size, read_scales});
-      if (!part.defined()) return {};
-      sum = sum.defined() ? sum.add_(part) : part;
-    }
-    return sum.to(dtype);
-  }
-
   [[nodiscard]] std::int64_t block_row(std::int64_t row) const {
-    const ScaleBlocks& blocks = layout_.blocks;
-    if (blocks.rows == 1) return row;
-    return row / blocks.matrix_rows * divide_up(blocks.matrix_rows, blocks.rows) +
-           row % blocks.matrix_rows / blocks.rows;
+    return layout_.blocks.row_of(row);
   }
 
   [[nodiscard]] kernels::ScaledRows rows_of(const StoredRows& stored) const {
-    const FloatRows scales(stored.parts[1], powers_of_two().data());
-    const FloatRows zeros(stored.parts[has_zeros_ ? 2 : 1], layout_.table.data());
-    const std::int64_t count = stored.parts[1].size(1);
-    const std::int64_t first = stored.rows.begin;
     return {.bits = bits_,
             .high_nibble_first = layout_.high_nibble_first,
             .table = layout_.table.data(),
             .data = static_cast<const std::uint8_t*>(stored.parts[0].const_data_ptr()),
+            .first = stored.rows.begin,
             .count = stored.rows.size(),
             .length = layout_.sizes.back(),
             .row_bytes = stored.parts[0].size(1) * stored.parts[0].element_size(),
-            .group_size = layout_.blocks.columns,
-            .group_count = count,
+            .blocks = layout_.blocks,
+            .group_count = stored.parts[1].size(1),
             .groups = has_groups_ ? stored.parts.back().const_data_ptr<std::int32_t>() : nullptr,
-            .factor = layout_.factor,
-            .read_scales = [=, this](std::int64_t row, float* row_scales, float* row_zeros) {
-              const std::int64_t index = block_row(first + row) - block_row(first);
-              scales.read(index, row_scales);
-              if (has_zeros_) return zeros.read(index, row_zeros);
-              std::fill_n(row_zeros, count, 0.0F);
-            }};
+            .scale_type = scale_type_of(stored.parts[1]),
+            .scales = stored.parts[1].const_data_ptr(),
+            .zeros = has_zeros_ ? stored.parts[2].const_data_ptr<std::uint8_t>() : nullptr,
+            .factor = layout_.factor};
   }
 
   [[nodiscard]] at::Tensor values_on_cpu(const StoredRows& stored) const {
@@ -232,7 +127,6 @@ class ScaledCodec final : public Codec {
   int bits_;
   bool has_zeros_;
   bool has_groups_;
-  std::vector<IntegerTerm> terms_;
 };
 
 }  // namespace

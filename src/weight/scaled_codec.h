@@ -11,18 +11,11 @@
 #include <vector>
 
 #include "bigtorch/checkpoint/lazy_tensor.h"
+#include "kernels/rows.h"
 
 namespace bigtorch::detail {
 
-/// The rectangles of a weight that share a scale. Those at the edges may be smaller.
-struct ScaleBlocks {
-  std::int64_t rows = 1;
-  std::int64_t columns = 1;
-  /// The blocks begin anew after this many rows, as they do for each expert of a stack.
-  std::int64_t matrix_rows = 1;
-
-  bool operator==(const ScaleBlocks&) const = default;
-};
+using kernels::ScaleBlocks;
 
 struct ScaledLayout {
   /// As in Codec::format.

@@ -141,17 +141,20 @@ TEST_P(Scheme, EachInstructionSetMultipliesAsTheDecodedValuesDo) {
 }
 
 TEST(Schemes, AProductSeesEveryFp8CodeAsLibTorchDoes) {
-  // Each row has one code among zeros, so only the rows of the two NaN codes give a NaN.
-  const at::Tensor codes =
-      torch::arange(256, at::kInt).diag().to(at::kByte).view(at::kFloat8_e4m3fn);
-  const SchemeFolder folder({{"x.weight", codes}, {"x.weight_scale", torch::full({1}, 3.0)}}, "");
-  const at::Tensor values = codes.to(at::kFloat) * 3;
-  const ModulePtr model = packed_model(folder, {{"x.weight", values}});
-  const at::Tensor input = torch::arange(1, 257, at::kFloat).view({1, 256});
-  for_each_instruction_set([&](bool /*has_vectors*/) {
-    EXPECT_TRUE(torch::linear(input, model->parameters()[0])
-                    .allclose(input * values.diag(), 0, 0, /*equal_nan=*/true));
-  });
+  // Each row has one code among zeros, so only the rows of the NaN codes give a NaN.
+  for (const at::ScalarType dtype : {at::kFloat8_e4m3fn, at::kFloat8_e5m2}) {
+    const at::Tensor codes = torch::arange(256, at::kInt).diag().to(at::kByte).view(dtype);
+    const SchemeFolder folder({{"x.weight", codes}, {"x.weight_scale", torch::full({1}, 3.0)}}, "");
+    const at::Tensor values = codes.to(at::kFloat) * 3;
+    const ModulePtr model = packed_model(folder, {{"x.weight", values}});
+    for_each_instruction_set([&](bool /*has_vectors*/) {
+      for (const int rows : {1, 5}) {
+        const at::Tensor input = torch::arange(1, 257, at::kFloat).repeat({rows, 1});
+        EXPECT_TRUE(torch::linear(input, model->parameters()[0])
+                        .allclose(input * values.diag(), 0, 0, /*equal_nan=*/true));
+      }
+    });
+  }
 }
 
 TEST(Schemes, EveryFp16ScaleIsReadExactly) {

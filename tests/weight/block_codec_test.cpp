@@ -49,7 +49,7 @@ TEST(BlockCodec, ProductsAgreeWithDecodingAndThenMultiplying) {
     const BlockWeight weight(type, 37, 768);
     for_each_instruction_set([&](bool has_vectors) {
       if (!has_vectors) return;
-      for (const int rows : {1, 3, 4, 9, 16, 21})
+      for (const int rows : {1, 3, 4, 5, 9, 16, 21})
         EXPECT_LT(weight.error(torch::randn({rows, 768})), 1e-4) << type << ", " << rows << " rows";
     });
   }

@@ -45,7 +45,10 @@ class DecodedSource final : public ByteSource {
     const c10::InferenceMode no_autograd;
     const Unintercepted plain;
     const std::int64_t row_bytes = weight_.row_bytes();
-    const std::int64_t step = std::max<std::int64_t>(kStepBytes / row_bytes, 1);
+    // A row may be larger as it is stored, as it is before it is quantised.
+    const std::int64_t larger =
+        weight_.is_packed() ? row_bytes : std::max(row_bytes, weight_.bytes({0, 1}));
+    const std::int64_t step = std::max<std::int64_t>(kStepBytes / larger, 1);
     const std::int64_t end = round_up(offset + std::ssize(out), row_bytes) / row_bytes;
     // Packed rows are small, and some are costly to find in their file, so more are read at once.
     const std::int64_t batch =

@@ -1,0 +1,188 @@
+// Part of tiles.cpp: the loops, which are compiled for each instruction set.
+
+/// A *tile* is the rows of the weight and of the input whose sums fit in registers together.
+constexpr int kTileRows = 3;
+constexpr int kTileInputs = HWY_TARGET == HWY_AVX3 || HWY_TARGET == HWY_NEON ? 8 : 4;
+/// A *panel* is the rows of the weight that meet a *chunk* of the input's columns while that is in
+/// the first cache.
+constexpr int kPanel = 24;
+constexpr int kChunk = 4096 / kTileInputs;
+/// The values in a cache line of a 16-bit weight, which is one step of the loop.
+constexpr int kLine = 32;
+
+/// Asks memory for the next panel at an even pace while this one is multiplied.
+struct Prefetcher {
+  const std::uint8_t* next;
+  std::int64_t step;
+
+  HWY_INLINE void advance() {
+    __builtin_prefetch(next, 0, 2);
+    next += step;
+  }
+};
+
+template <class Float>
+using TileRows = std::array<const Float*, kTileRows>;
+
+template <class Float>
+HWY_INLINE hn::Vec<Floats> load_floats(const Float* from) {
+  if constexpr (std::is_same_v<Float, float>) {
+    return hn::LoadU(Floats(), from);
+  } else {
+    return widened(hn::LoadU(hn::Rebind<Float, Floats>(), from));
+  }
+}
+
+/// Adds some lines of a tile to `sums`, which are [input, row of the panel, lane]. The input is
+/// [line, input, kLine].
+template <class Float, int kInputs>
+void add_tile(const TileRows<Float>& tile, const float* input, std::int64_t lines, float* sums,
+              Prefetcher& prefetcher) {
+  const TileRows<Float> rows = tile;
+  Prefetcher ahead = prefetcher;
+  // NOLINTBEGIN(modernize-avoid-c-arrays): std::array is not compiled for this target.
+  hn::Vec<Floats> own[kInputs * kTileRows];
+  hn::Vec<Floats> weights[kTileRows];
+  // NOLINTEND(modernize-avoid-c-arrays)
+  const auto place = [&](int i) {
+    return sums + (i / kTileRows * kPanel + i % kTileRows) * kLanes;
+  };
+  _Pragma("GCC unroll 24") for (int i = 0; i < kInputs * kTileRows; ++i) own[i] =
+      hn::Load(Floats(), place(i));
+  for (std::int64_t at = 0; at < lines * kLine; at += kLine, input += kInputs * kLine) {
+    _Pragma("GCC unroll 8") for (int vector = 0; vector < kLine / kLanes; ++vector) {
+      _Pragma("GCC unroll 3") for (int row = 0; row < kTileRows; ++row) {
+        if (vector == 0) ahead.advance();
+        weights[row] = load_floats(rows[row] + at + vector * kLanes);
+      }
+      _Pragma("GCC unroll 24") for (int i = 0; i < kInputs * kTileRows; ++i) {
+        const auto values = hn::Load(Floats(), input + i / kTileRows * kLine + vector * kLanes);
+        own[i] = hn::MulAdd(weights[i % kTileRows], values, own[i]);
+      }
+    }
+  }
+  _Pragma("GCC unroll 24") for (int i = 0; i < kInputs * kTileRows; ++i)
+      hn::Store(own[i], Floats(), place(i));
+  prefetcher = ahead;
+}
+
+template <class Float, int... kLess>
+constexpr auto tile_loops(std::integer_sequence<int, kLess...> /*inputs less one*/) {
+  return std::array{add_tile<Float, kLess + 1>...};
+}
+
+/// Up to kTileInputs rows of the input, with zeros up to the end of their last line.
+struct InputTile {
+  std::int64_t first;
+  std::int64_t rows;
+  /// As [line, row, kLine].
+  const float* values;
+};
+
+/// One thread's work on the panels of a weight.
+template <class Float>
+class PanelProduct {
+ public:
+  PanelProduct(const FloatRows& rows, const std::vector<InputTile>& inputs)
+      : rows_(rows),
+        inputs_(inputs),
+        input_rows_(inputs.back().first + inputs.back().rows),
+        // With less arithmetic to hide it behind, memory is fastest when it is read nearly in
+        // order.
+        height_(std::min<std::int64_t>(kTileRows * input_rows_, kPanel)),
+        decode_(kDecodes ? rows.make_decoder() : nullptr),
+        copies_(kDecodes || rows.length % kLine != 0 ? height_ * kCopyStride : 0),
+        sums_(input_rows_ * kPanel * kLanes) {}
+
+  void multiply(std::int64_t begin, std::int64_t end, float* out) {
+    for (std::int64_t first = begin; first < end; first += height_) {
+      const std::int64_t count = std::min(height_, end - first);
+      ahead_ = {rows_.data + (first + count) * rows_.row_bytes,
+                rows_.row_bytes * kLine / (rows_.length * std::ssize(inputs_))};
+      std::fill_n(sums_.data(), input_rows_ * kPanel * kLanes, 0.0F);
+      for (std::int64_t column = 0; column < rows_.length; column += kChunk)
+        add_chunk(first, count, column, std::min<std::int64_t>(kChunk, rows_.length - column));
+      for (std::int64_t i = 0; i < input_rows_; ++i) {
+        for (std::int64_t row = 0; row < count; ++row) {
+          const auto sum = hn::Load(Floats(), sums_.data() + (i * kPanel + row) * kLanes);
+          out[i * rows_.count + first + row] = total(sum);
+        }
+      }
+    }
+  }
+
+ private:
+  static constexpr bool kDecodes = std::is_same_v<Float, float>;
+  /// Rows that are a power of two apart would compete for the same lines of the cache.
+  static constexpr std::int64_t kCopyStride = kChunk + kLine;
+
+  void add_chunk(std::int64_t first, std::int64_t count, std::int64_t column, std::int64_t width) {
+    static constexpr auto kLoops =
+        tile_loops<Float>(std::make_integer_sequence<int, kTileInputs>());
+    const std::int64_t lines = (width + kLine - 1) / kLine;
+    const Float* data = reinterpret_cast<const Float*>(rows_.data) + first * rows_.length + column;
+    std::int64_t stride = rows_.length;
+    if (kDecodes || width % kLine != 0) {
+      for (std::int64_t row = 0; row < count; ++row) {
+        Float* copy = copies_.data() + row * kCopyStride;
+        if constexpr (kDecodes) {
+          decode_(first + row, column, column + width, copy);
+        } else {
+          std::copy_n(data + row * stride, width, copy);
+        }
+        std::fill(copy + width, copy + lines * kLine, Float());
+      }
+      data = copies_.data();
+      stride = kCopyStride;
+    }
+    for (const InputTile& input : inputs_) {
+      for (std::int64_t row = 0; row < count; row += kTileRows) {
+        TileRows<Float> tile{};
+        for (int i = 0; i < kTileRows; ++i) tile[i] = data + std::min(row + i, count - 1) * stride;
+        kLoops[input.rows - 1](tile, input.values + column * input.rows, lines,
+                               sums_.data() + (input.first * kPanel + row) * kLanes, ahead_);
+      }
+    }
+  }
+
+  const FloatRows& rows_;
+  const std::vector<InputTile>& inputs_;
+  std::int64_t input_rows_;
+  std::int64_t height_;
+  DecodeColumns decode_;
+  /// A chunk that is decoded, or whose last line needs zeros at its end.
+  Buffer<Float> copies_;
+  Buffer<float> sums_;
+  Prefetcher ahead_{};
+};
+
+template <class Float>
+void multiply_panels(const FloatRows& rows, const std::vector<InputTile>& inputs,
+                     std::int64_t begin, std::int64_t end, float* out) {
+  PanelProduct<Float>(rows, inputs).multiply(begin, end, out);
+}
+
+bool multiply_tiles(const FloatRows& rows, const float* input, std::int64_t input_rows, float* out,
+                    ParallelFor parallel) {
+  const std::int64_t padded = (rows.length + kLine - 1) / kLine * kLine;
+  Buffer<float> values(input_rows * padded);
+  std::vector<InputTile> inputs;
+  const std::int64_t tiles = (input_rows + kTileInputs - 1) / kTileInputs;
+  for (std::int64_t tile = 0; tile < tiles; ++tile) {
+    const std::int64_t first = input_rows * tile / tiles;
+    const std::int64_t count = input_rows * (tile + 1) / tiles - first;
+    float* to = values.data() + first * padded;
+    inputs.push_back({first, count, to});
+    for (std::int64_t at = 0; at < rows.length; at += kLine) {
+      for (std::int64_t i = first; i < first + count; ++i, to += kLine)
+        std::copy_n(input + i * rows.length + at, std::min<std::int64_t>(kLine, rows.length - at),
+                    to);
+    }
+  }
+  const auto loop = rows.type == FloatType::kFloat  ? multiply_panels<float>
+                    : rows.type == FloatType::kHalf ? multiply_panels<hwy::float16_t>
+                                                    : multiply_panels<hwy::bfloat16_t>;
+  parallel(rows.count, rows_for_thread(rows.length),
+           [&](std::int64_t begin, std::int64_t end) { loop(rows, inputs, begin, end, out); });
+  return true;
+}

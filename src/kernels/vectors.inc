@@ -1,0 +1,49 @@
+// What all the loops use, compiled for each instruction set.
+
+namespace hn = hwy::HWY_NAMESPACE;
+
+/// Files whose work comes in groups of 32 codes leave out AVX-512, so they have four lanes or
+/// eight.
+using Floats = hn::ScalableTag<float>;
+using Ints = hn::Repartition<std::int32_t, Floats>;
+using Shorts = hn::Repartition<std::int16_t, Floats>;
+using Bytes = hn::Repartition<std::uint8_t, Floats>;
+constexpr int kLanes = hn::MaxLanes(Floats());
+
+HWY_INLINE float total(hn::Vec<Floats> values) {
+  return hn::GetLane(hn::SumOfLanes(Floats(), values));
+}
+
+/// Sums of products of 16-bit integers. Lane i collects those of lanes 2i and 2i + 1.
+class PairSums {
+ public:
+  HWY_INLINE PairSums() : first_(hn::Zero(Ints())), second_(hn::Zero(Ints())) {}
+
+  HWY_INLINE void add(hn::Vec<Shorts> a, hn::Vec<Shorts> b) {
+    first_ = hn::ReorderWidenMulAccumulate(Ints(), a, b, first_, second_);
+#if HWY_ARCH_X86 && HWY_COMPILER_GCC_ACTUAL
+    // Left free to reorder the additions, g++ keeps so many products that it runs out of registers.
+    asm volatile("" : "+v"(first_.raw));
+#endif
+  }
+
+  [[nodiscard]] HWY_INLINE hn::Vec<Floats> as_floats() const {
+    return hn::ConvertTo(Floats(), hn::RearrangeToOddPlusEven(first_, second_));
+  }
+
+ private:
+  hn::Vec<Ints> first_;
+  hn::Vec<Ints> second_;
+};
+
+/// A vector of fp16 or bf16 numbers as fp32.
+template <class Halves>
+HWY_INLINE hn::Vec<Floats> widened(Halves halves) {
+  const auto values = hn::PromoteTo(Floats(), halves);
+  if constexpr (HWY_TARGET == HWY_SSE4 && std::is_same_v<hn::TFromV<Halves>, hwy::float16_t>) {
+    // Without an instruction for it, Highway takes infinities and NaNs for numbers from 2^16 on.
+    const auto is_special = hn::Gt(hn::Abs(values), hn::Set(Floats(), 65504));
+    return hn::Or(values, hn::IfThenElseZero(is_special, hn::Set(Floats(), INFINITY)));
+  }
+  return values;
+}
