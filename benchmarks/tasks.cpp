@@ -106,6 +106,7 @@ void run(const std::string& task, const Arguments& a) {
   if (task == "save") return save(a);
   if (task == "flatten") return flatten(a);
   if (task == "open") return time([&] { return bigtorch::Checkpoint(a.at(0)); });
+  if (task == "open_program") return time([&] { return bigtorch::ExportedModule(a.at(0)); });
   if (task == "read") return time([&] { return bigtorch::load_state_dict(a.at(0)); });
   if (task == "cast") return time([&] { return load(a.at(0), at::kFloat); });
   if (task == "init_linear") return time([&] { return empty_linears(1000, 10'000); });

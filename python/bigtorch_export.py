@@ -25,6 +25,7 @@ from typing import Any
 from unittest import mock
 
 import torch
+from torch._subclasses import FakeTensorMode
 from torch.export import Dim
 from torch.export.pt2_archive._package import package_pt2
 
@@ -200,6 +201,14 @@ def key_rules(model: Any) -> list[Rule]:
     return rules
 
 
+def _dry_run(model: Any, function: Callable[[Any], Any]) -> Any:
+    """Calls `function` with fake tensors, on a copy of the model, in which it may leave some."""
+    with _stand_ins(model):
+        twin = copy.deepcopy(model, {id(parameter): parameter for parameter in model.parameters()})
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        return function(twin)
+
+
 def _call_with_cache(model: Any, layers: list[Any], **arguments: Any) -> Any:
     from transformers import Cache
 
@@ -212,7 +221,6 @@ def _call_with_cache(model: Any, layers: list[Any], **arguments: Any) -> Any:
 
 def _cache_shapes(model: Any) -> list[tuple[torch.Tensor, torch.Tensor] | None]:
     """Each layer's keys and values after two tokens, as fake tensors. Some layers have none."""
-    from torch._subclasses import FakeTensorMode
     from transformers.cache_utils import DynamicLayer
 
     config = model.config.get_text_config()
@@ -224,9 +232,7 @@ def _cache_shapes(model: Any) -> list[tuple[torch.Tensor, torch.Tensor] | None]:
             "Export it with --no-cache"
         )
     layers = [DynamicLayer() for _ in range(config.num_hidden_layers)]
-    with _stand_ins(model), FakeTensorMode(allow_non_fake_inputs=True):
-        ids = torch.zeros((1, 2), dtype=torch.long)
-        _call_with_cache(model, layers, input_ids=ids)
+    _dry_run(model, lambda twin: _call_with_cache(twin, layers, input_ids=torch.ones(1, 2).long()))
     return [(layer.keys, layer.values) if layer.is_initialized else None for layer in layers]
 
 
@@ -357,8 +363,7 @@ def methods_of(model: Any, with_cache: bool = True) -> dict[str, Method]:
         outputs = model.forward(encoder_outputs=(encoder_hidden_states,), use_cache=False, **given)
         return {name: value for name, value in outputs.items() if not name.startswith("encoder_")}
 
-    with _stand_ins(model), torch._subclasses.FakeTensorMode(allow_non_fake_inputs=True):
-        shape = encode(model, **inputs).last_hidden_state.shape
+    shape = _dry_run(model, lambda twin: encode(twin, **inputs)).last_hidden_state.shape
     tokens = {"decoder_input_ids": torch.zeros((2, 5), dtype=torch.long)}
     states = {"encoder_hidden_states": torch.zeros(shape, dtype=model.dtype)}
     mask = {name: value for name, value in inputs.items() if name == "attention_mask"}
@@ -380,7 +385,14 @@ def empty_model(name: str, class_name: str | None, dtype: torch.dtype) -> Any:
     kind = getattr(transformers, class_name)
     build = kind.from_config if class_name.startswith("Auto") else kind._from_config
     with empty_weights():
-        return build(config, dtype=dtype).eval()
+        model = build(config, dtype=dtype).eval()
+    # transformers ties some heads whatever the file says, such as flan-t5's, and unties them only
+    # when it sees the checkpoint's values.
+    stated = transformers.PretrainedConfig.get_config_dict(name)[0]
+    head = model.get_output_embeddings()
+    if stated.get("tie_word_embeddings") is False and head is not None:
+        head.weight = torch.nn.Parameter(torch.empty_like(head.weight))
+    return model
 
 
 def save_transformers(model: Any, path: str | os.PathLike[str], with_cache: bool = True) -> None:

@@ -21,6 +21,8 @@ struct RunArguments {
 
 inline void run(const RunArguments& arguments) {
   const bigtorch::ExportedModule model(arguments.program);
+  if (model.is_training())
+    std::cerr << "note: the program was exported in training mode, and runs in it\n";
   const bigtorch::StateDict inputs = bigtorch::load_state_dict(arguments.inputs);
   bigtorch::LoadOptions options{.max_memory = bigtorch::parse_max_memory(arguments.max_memory),
                                 .offload_folder = arguments.offload_folder,

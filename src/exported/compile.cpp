@@ -8,6 +8,7 @@
 #include "bigtorch/detail/ops/op.h"
 #include "exported/operands.h"
 #include "exported/operators.h"
+#include "exported/rewrite.h"
 #include "formats/pt2.h"
 
 namespace bigtorch::detail {
@@ -125,10 +126,8 @@ class GraphCompiler {
   void add_node(Graph& graph, GraphScope& scope, const json& description) {
     constexpr std::string_view kHigherOrder = "torch.ops.higher_order.";
     const auto& target = description.at("target").get_ref<const std::string&>();
-    // It asserts the device and the dtype of the export, and both may differ now.
-    if (target == "torch.ops.aten._assert_tensor_metadata.default") return;
-    if (target.starts_with("torch.ops.higher_order.auto_functionalized")) {
-      for (const json& part : unwrap_functionalized(description)) add_node(graph, scope, part);
+    if (const auto parts = rewrite_node(description)) {
+      for (const json& part : *parts) add_node(graph, scope, part);
       return;
     }
     const std::string module = note_modules(description);
@@ -153,11 +152,12 @@ class GraphCompiler {
 
   static void read_call(GraphNode& node, const GraphScope& scope, const std::string& target,
                         const json& inputs) {
+    if (!target.starts_with("torch.ops.")) node.arithmetic = find_arithmetic(target, inputs.size());
     // transformers defines this op in Python, for the dtypes in which _grouped_mm cannot be traced.
     if (target == "torch.ops.transformers.grouped_mm_fallback.default" && inputs.size() == 3) {
       node.kind = GraphNode::Kind::kGroupedProduct;
       node.weight_use = GraphNode::WeightUse::kComputesInIt;
-    } else if ((node.arithmetic = find_arithmetic(target, inputs.size())) != nullptr) {
+    } else if (node.arithmetic != nullptr) {
       node.kind = GraphNode::Kind::kArithmetic;
     } else {
       const c10::OperatorHandle op = find_allowed_op(target);
@@ -227,8 +227,7 @@ class GraphCompiler {
     if (schema.name() == "aten::view" && schema.overload_name() == "dtype")
       result_.code.reinterprets_bits = true;
     const bool sees_layout = schema.name().starts_with("aten::as_strided");
-    // These may return their input itself, though their schemas do not say so.
-    const bool may_be_input = schema.name() == "aten::type_as" || schema.name() == "aten::dropout";
+    const bool may_be_input = may_return_its_input(schema);
     const OpTraits& traits = traits_.try_emplace(op.operator_name(), op).first->second;
     for (std::size_t i = 0; i < node.operands.size(); ++i) {
       const bool is_aliased = schema.arguments()[i].alias_info() != nullptr;
@@ -236,7 +235,7 @@ class GraphCompiler {
         if (traits.writes[i] || (trains && traits.statistics[i]))
           aliases.note(slot, AliasGroups::kWritten);
         if (sees_layout) aliases.note(slot, AliasGroups::kLayoutMatters);
-        if (!is_aliased && !(may_be_input && i == 0)) return;
+        if (!is_aliased && !may_be_input) return;
         for (const Destination& result : node.results) {
           aliases.join(slot, result.slot);
           for (const SlotIndex item : result.items.value_or(std::vector<SlotIndex>()))

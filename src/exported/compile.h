@@ -36,8 +36,4 @@ struct Compiled {
 /// that the program was exported on.
 [[nodiscard]] Compiled compile_graph(const nlohmann::json& graph, const std::string& device);
 
-/// The nodes that do what one of auto_functionalized or auto_functionalized_v2 does: they copy what
-/// the wrapped op writes to, and call it on the copies.
-[[nodiscard]] std::vector<nlohmann::json> unwrap_functionalized(const nlohmann::json& node);
-
 }  // namespace bigtorch::detail

@@ -33,7 +33,7 @@ KeyRules read_recorded_rules(const nlohmann::json& extra) {
     if (kind == kinds.end()) detail::fail("a key rule is of an unknown kind");
     const KeyRule& rule = rules.emplace_back(
         KeyRule{kind->second, given.at("from").get<std::vector<std::string>>(),
-                given.at("to").get<std::vector<std::string>>(), given.value("dim", 0)});
+                given.at("to").get<std::vector<std::string>>(), detail::json_int(given.at("dim"))});
     if (rule.from.empty() || rule.to.empty()) detail::fail("a key rule has no names");
   }
   return rules;

@@ -28,7 +28,7 @@ double json_real(const json& value) {
 /// The schema counts the members of an enum from 1.
 template <class Enum>
 c10::IValue numbered_from_one(const json& number, std::initializer_list<Enum> members) {
-  const auto index = number.get<std::int64_t>();
+  const auto index = json_int(number);
   if (index < 1 || index > std::ssize(members)) fail("a layout has the unknown number ", index);
   return members.begin()[index - 1];
 }
@@ -36,7 +36,7 @@ c10::IValue numbered_from_one(const json& number, std::initializer_list<Enum> me
 c10::IValue json_constant(const json& argument) {
   const auto [tag, value] = Tagged(argument);
   if (tag == "as_none") return {};
-  if (tag == "as_int") return value.get<std::int64_t>();
+  if (tag == "as_int") return json_int(value);
   if (tag == "as_float") return json_real(value);
   if (tag == "as_bool") return value.get<bool>();
   if (tag == "as_string") return value.get<std::string>();

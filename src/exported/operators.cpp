@@ -58,8 +58,10 @@ c10::OperatorHandle find_allowed_op(const std::string& target) {
   constexpr std::string_view kPrefix = "torch.ops.";
   const std::size_t first = target.find('.', kPrefix.size());
   const std::size_t last = target.rfind('.');
-  if (!target.starts_with(kPrefix) || first == std::string::npos || first == last)
-    fail("it uses the unknown op '", target, "'");
+  if (!target.starts_with(kPrefix) || first == std::string::npos || first == last) {
+    fail("it uses the unknown op '", target, "', which is Python code. Calling ",
+         "run_decompositions({}) before saving removes those of vmap");
+  }
   const std::string space = target.substr(kPrefix.size(), first - kPrefix.size());
   const std::string name = target.substr(first + 1, last - first - 1);
   const std::string overload = target.substr(last + 1);
@@ -104,6 +106,18 @@ GraphNode::WeightUse weight_use_of(const c10::OperatorHandle& op) {
                        !schema.is_mutable();
   const bool sees_bits = schema.name() == "aten::view" && schema.overload_name() == "dtype";
   return is_view && !sees_bits ? GraphNode::WeightUse::kPassesOn : GraphNode::WeightUse::kCasts;
+}
+
+bool may_return_its_input(const c10::FunctionSchema& schema) {
+  static const Words kOps{"aten::type_as",         "aten::_unsafe_view",
+                          "aten::unsafe_split",    "aten::unsafe_split_with_sizes",
+                          "aten::unsafe_chunk",    "aten::dropout",
+                          "aten::feature_dropout", "aten::alpha_dropout",
+                          "aten::atleast_1d",      "aten::atleast_2d",
+                          "aten::atleast_3d",      "aten::broadcast_tensors",
+                          "aten::meshgrid",        "aten::sum_to_size",
+                          "aten::einsum"};
+  return kOps.contains(schema.name());
 }
 
 bool acts_as_in_training(const GraphNode& node) {

@@ -12,6 +12,9 @@ namespace bigtorch::detail {
 
 [[nodiscard]] GraphNode::WeightUse weight_use_of(const c10::OperatorHandle& op);
 
+/// Whether a result may share an argument's memory, though the schema does not say so.
+[[nodiscard]] bool may_return_its_input(const c10::FunctionSchema& schema);
+
 /// Whether the node is a dropout that drops, or a norm that updates its running statistics.
 [[nodiscard]] bool acts_as_in_training(const GraphNode& node);
 

@@ -14,10 +14,10 @@ using nlohmann::json;
 void check_schema_version(const json& program) {
   constexpr std::int64_t kKnownMajor = 8;
   const json& version = program.at("schema_version");
-  const auto major = version.at("major").get<std::int64_t>();
+  const auto major = json_int(version.at("major"));
   if (major == kKnownMajor) return;
-  fail("it has the schema version ", major, ".", version.at("minor").get<std::int64_t>(),
-       ", which is ", major > kKnownMajor ? "newer" : "older", " than the version ", kKnownMajor,
+  fail("it has the schema version ", major, ".", json_int(version.at("minor")), ", which is ",
+       major > kKnownMajor ? "newer" : "older", " than the version ", kKnownMajor,
        " that bigtorch reads. PyTorch 2.11 to 2.13 write that one");
 }
 
@@ -35,7 +35,7 @@ std::vector<std::int64_t> memory_order_of(const json& meta) {
   std::vector<std::int64_t> strides;
   for (const json& stride : meta.at("strides")) {
     const json& known = stride.contains("as_int") ? stride : stride.at("as_expr").at("hint");
-    strides.push_back(known.at("as_int").get<std::int64_t>());
+    strides.push_back(json_int(known.at("as_int")));
   }
   std::vector<std::int64_t> order(strides.size());
   std::iota(order.begin(), order.end(), 0);
@@ -80,6 +80,7 @@ void ExportedMethod::read_inputs(const json& module, const LeafNames& names, Com
       read_caller_input(module.at("graph"), module.at("graph").at("inputs").at(i), leaf++, binding);
       continue;
     }
+    if (tag == "token") continue;
     if (tag == "custom_obj") fail("it holds a custom object, which is a pickle and is never run");
     if (tag != "parameter" && tag != "buffer" && tag != "tensor_constant")
       fail("it has an input of the kind '", tag, "', which is not supported");
@@ -130,7 +131,7 @@ void ExportedMethod::read_layouts(const json& graph, Compiled& compiled) {
         !(is_guarded || compiled.aliases.has(slot, AliasGroups::kLayoutMatters)))
       continue;
     const json& meta = graph.at("tensor_values").at(*value);
-    if (meta.at("storage_offset").value("as_int", 0) != 0 &&
+    if (meta.at("storage_offset").value("as_int", json(0)) != 0 &&
         binding.kind != Binding::Kind::kConstant) {
       fail("it depends on where '", binding.name, "' lay within a larger tensor at export. ",
            "Export it with a copy of that tensor");
@@ -162,6 +163,7 @@ void ExportedMethod::read_outputs(const json& module, const LeafNames& names, Co
       ++leaf;
       continue;
     }
+    if (tag == "token") continue;
     if (!tag.ends_with("_mutation"))
       fail("it has an output of the kind '", tag, "', which is not for inference");
     const std::string kind = tag.substr(0, tag.rfind('_'));

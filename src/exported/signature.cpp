@@ -101,7 +101,7 @@ void ShapeRules::add_input(const std::string& name, const std::vector<std::strin
   for (const json& given : sizes) {
     Size& size = input.sizes.emplace_back();
     if (given.contains("as_int")) {
-      size.fixed = given.at("as_int").get<std::int64_t>();
+      size.fixed = json_int(given.at("as_int"));
       continue;
     }
     size.symbols = size.formula
@@ -114,7 +114,7 @@ void ShapeRules::add_input(const std::string& name, const std::vector<std::strin
 void ShapeRules::add_conditions(const json& program) {
   for (const auto& [formula, range] : program.at("range_constraints").items()) {
     const auto bound = [&given = range](const char* key, std::int64_t none) {
-      return given.at(key).is_null() ? none : given.at(key).get<std::int64_t>();
+      return given.at(key).is_null() ? none : json_int(given.at(key));
     };
     // Export writes 2 for a size that has no lower bound, since it traces as if no size were 0 or
     // 1. Python lets those two pass as well.

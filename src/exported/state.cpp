@@ -95,13 +95,9 @@ std::vector<at::Tensor> StateBuilder::add_program(const Pt2Archive::Program& pro
   const std::vector<std::size_t> owners = find_owners(inputs, stored);
   std::vector<at::Tensor> tensors(inputs.size());
   std::vector<std::size_t> times(inputs.size(), kNeverUsed);
-  const auto is_shared = [&](std::size_t i) {
-    return inputs[i].kind != StateInput::Kind::kConstant;
-  };
   for (std::size_t i = 0; i < inputs.size(); ++i) {
-    const auto known = entry_by_name_.find(program.prefix + inputs[i].name);
-    if (is_shared(i) && known != entry_by_name_.end())
-      tensors[owners[i]] = entries_[known->second].tensor;
+    if (const Entry* known = find_shared(inputs[i], *stored[i], program.prefix + inputs[i].name))
+      tensors[owners[i]] = known->tensor;
     if (inputs[i].use != nullptr)
       times[owners[i]] = std::min(times[owners[i]], inputs[i].use->first_time);
   }
@@ -110,10 +106,9 @@ std::vector<at::Tensor> StateBuilder::add_program(const Pt2Archive::Program& pro
     if (!tensors[owners[i]].defined())
       tensors[owners[i]] = make_tensor(inputs[i], *stored[i], name);
     tensors[i] = tensors[owners[i]];
-    if (!is_shared(i)) continue;
+    if (inputs[i].kind == StateInput::Kind::kConstant) continue;
     if (entry_by_name_.try_emplace(name, entries_.size()).second) {
-      entries_.push_back(
-          {name, tensors[i], inputs[i].kind == StateInput::Kind::kParameter, {kNeverUsed, 0}});
+      entries_.push_back({name, tensors[i], inputs[i].kind, {kNeverUsed, 0}});
     }
     Entry& entry = entries_[entry_by_name_.at(name)];
     if (times[owners[i]] == kNeverUsed) continue;
@@ -126,6 +121,23 @@ std::vector<at::Tensor> StateBuilder::add_program(const Pt2Archive::Program& pro
     classes_.try_emplace(program.prefix + path, module.class_name);
   ++programs_;
   return tensors;
+}
+
+/// The tensor that an earlier program has under this name, if it is the same one. The archive has
+/// compared the state dicts. A buffer outside them that differs stays this program's own.
+const StateBuilder::Entry* StateBuilder::find_shared(const StateInput& input,
+                                                     const Pt2Tensor& stored,
+                                                     const std::string& name) {
+  using enum StateInput::Kind;
+  const auto known = entry_by_name_.find(name);
+  if (input.kind == kConstant || known == entry_by_name_.end()) return nullptr;
+  const Entry& entry = entries_[known->second];
+  if (input.kind != entry.kind) fail("'", name, "' is of another kind in an earlier program");
+  if (input.kind != kOtherBuffer || !stored.has_values) return &entry;
+  const at::Tensor values = read_values(stored);
+  const bool is_same = !entry.tensor.is_meta() && values.dtype() == entry.tensor.dtype() &&
+                       values.equal(entry.tensor);
+  return is_same ? &entry : nullptr;
 }
 
 at::Tensor StateBuilder::make_tensor(const StateInput& input, const Pt2Tensor& stored,
@@ -197,7 +209,7 @@ void StateBuilder::register_in(torch::nn::Module& root) {
   for (const Entry& entry : entries_) {
     torch::nn::Module& module = module_at(root, entry.name);
     const std::string key(last_component(entry.name));
-    if (entry.is_parameter) {
+    if (entry.kind == StateInput::Kind::kParameter) {
       module.register_parameter(key, entry.tensor, /*requires_grad=*/false);
     } else {
       module.register_buffer(key, entry.tensor);

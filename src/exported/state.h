@@ -35,11 +35,13 @@ class StateBuilder {
   struct Entry {
     std::string name{};
     at::Tensor tensor{};
-    bool is_parameter = false;
+    StateInput::Kind kind = StateInput::Kind::kParameter;
     /// The program, and the time within it.
     std::pair<std::size_t, std::size_t> first_use{};
   };
 
+  [[nodiscard]] const Entry* find_shared(const StateInput& input, const Pt2Tensor& stored,
+                                         const std::string& name);
   [[nodiscard]] at::Tensor make_tensor(const StateInput& input, const Pt2Tensor& stored,
                                        const std::string& name);
   [[nodiscard]] at::Tensor read_values(const Pt2Tensor& stored);

@@ -20,7 +20,7 @@ constexpr const char* kOldProgram = "serialized_exported_program.json";
 Shape fixed_sizes(const nlohmann::json& list) {
   if (list.size() > kMostDims) fail("a tensor has more than ", kMostDims, " dimensions");
   Shape sizes;
-  for (const nlohmann::json& size : list) sizes.push_back(size.at("as_int").get<std::int64_t>());
+  for (const nlohmann::json& size : list) sizes.push_back(json_int(size.at("as_int")));
   return sizes;
 }
 
@@ -30,7 +30,7 @@ void read_pt2_layout(Pt2Tensor& tensor, const nlohmann::json& meta) {
   tensor.dtype = pt2_dtype(meta.at("dtype"));
   tensor.sizes = fixed_sizes(meta.at("sizes"));
   tensor.strides = fixed_sizes(meta.at("strides"));
-  tensor.offset = meta.at("storage_offset").at("as_int").get<std::int64_t>();
+  tensor.offset = json_int(meta.at("storage_offset").at("as_int"));
   const auto span = checked_extent(tensor.sizes, tensor.strides);
   if (!span || tensor.offset < 0)
     fail("'", tensor.name, "' has the absurd shape or strides of ", at::IntArrayRef(tensor.sizes));
@@ -65,6 +65,12 @@ LazyTensor lazy_pt2_tensor(Pt2Archive& archive, const Pt2Tensor& tensor) {
 
 }  // namespace
 
+std::int64_t json_int(const nlohmann::json& number) {
+  if (!number.is_number_integer())
+    fail("a ", number.type_name(), " is not the int that it must be");
+  return number.get<std::int64_t>();
+}
+
 at::ScalarType pt2_dtype(const nlohmann::json& number) {
   static const std::map<std::int64_t, at::ScalarType> kDtypes{{1, at::kByte},
                                                               {2, at::kChar},
@@ -87,8 +93,8 @@ at::ScalarType pt2_dtype(const nlohmann::json& number) {
                                                               {33, at::kFloat8_e8m0fnu},
                                                               {34, at::kUInt32},
                                                               {35, at::kUInt64}};
-  const auto found = kDtypes.find(number.get<std::int64_t>());
-  if (found == kDtypes.end()) fail("the dtype number ", number.get<std::int64_t>(), " is unknown");
+  const auto found = kDtypes.find(json_int(number));
+  if (found == kDtypes.end()) fail("the dtype number ", json_int(number), " is unknown");
   return found->second;
 }
 

@@ -71,6 +71,9 @@ class Pt2Archive {
 /// The state dicts of the archive's programs.
 [[nodiscard]] FileContents read_pt2_weights(ZipArchive zip, const std::string& origin);
 
+/// Throws Error for any other value, where nlohmann_json would cast a float.
+[[nodiscard]] std::int64_t json_int(const nlohmann::json& number);
+
 /// The archive numbers dtypes in its own way. Throws Error for a number that is not known.
 [[nodiscard]] at::ScalarType pt2_dtype(const nlohmann::json& number);
 
@@ -85,6 +88,8 @@ auto reading(const std::string& what, const Read& read) {
   } catch (const nlohmann::json::exception& error) {
     const std::string_view cause = error.what();
     fail<CheckpointError>(what, " is malformed: ", cause.substr(cause.find(']') + 2, 200));
+  } catch (const c10::Error& error) {
+    fail<CheckpointError>(what, ": ", error.what_without_backtrace());
   } catch (const CheckpointError&) {
     throw;
   } catch (const Error& error) {

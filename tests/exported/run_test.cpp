@@ -26,7 +26,8 @@ TEST(Exported, GivesPythonsResultsWhenResidentAndWhenStreamed) {
   for (const std::string name :
        {"language", "language_decomposed", "language_2_11", "shapes", "shapes_decomposed",
         "guarded", "guarded_strict", "nested", "mutates", "mutates_decomposed", "control",
-        "control_decomposed", "layouts", "layouts_decomposed", "training", "training_decomposed"}) {
+        "control_decomposed", "layouts", "layouts_decomposed", "training", "training_decomposed",
+        "inverts_decomposed"}) {
     SCOPED_TRACE(name);
     const auto calls = recorded_calls(name.substr(0, name.find("_decomposed")));
     for (const LoadOptions& options : {LoadOptions(), all_on_disk()}) {
@@ -86,6 +87,9 @@ TEST(Exported, TwoModelsInOneArchiveKeepTheirOwnWeights) {
   ASSERT_FALSE(weights["one.bias"].equal(weights["two.bias"]));
   for (const std::string name : {"one", "two"})
     EXPECT_TRUE(close(model.call(name, {torch::zeros(2)})[0], weights[name + ".bias"]));
+  const ExportedModule offsets(program_file("two_offsets"));
+  for (const int value : {3, 4})
+    EXPECT_EQ(offsets.call(std::to_string(value), {torch::zeros(2)})[0][0].item<float>(), value);
 }
 
 TEST(Exported, InputsMayLieInMemoryInAnyWay) {

@@ -146,6 +146,13 @@ class Autocast(nn.Module):
         return narrow, self.linear(x)
 
 
+class Inverts(nn.Module):
+    """Its decomposed graph checks for errors in an op that has effects."""
+
+    def forward(self, x):
+        return torch.linalg.inv(x)
+
+
 class Layouts(nn.Module):
     def __init__(self):
         super().__init__()
@@ -158,6 +165,7 @@ class Layouts(nn.Module):
     def forward(self, image, x):
         y = self.norm(self.conv(image)).mean((2, 3))
         picked = self.turned.as_strided((4,), (2,), 1) + x.as_strided((4,), (1,), 2)
+        picked = torch.ops.prims.convert_element_type(picked, torch.float64).float()
         return self.rnn(y)[0] + picked, image.view(-1)
 
 
@@ -183,6 +191,15 @@ class Experts(nn.Module):
             (rows,) = torch.where(chosen == expert)
             result.index_add_(0, rows, nn.functional.linear(x[rows], self.experts[expert]))
         return result
+
+
+class Offset(nn.Module):
+    def __init__(self, value):
+        super().__init__()
+        self.register_buffer("offset", torch.tensor(value), persistent=False)
+
+    def forward(self, x):
+        return x + self.offset
 
 
 class Negate(nn.Module):
@@ -296,10 +313,13 @@ def write_features():
     case("autocast", Autocast(), [{"x": r(2, 4)}])
     call = {"image": r(3, 2, 5, 5), "x": r(3, 4)}
     case("layouts", Layouts().eval(), [call], decomposed=True)
+    case("inverts", Inverts(), [{"x": r(2, 2) + 3 * torch.eye(2)}], decomposed=True)
     trains = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4))
     case("training", trains, [{"input": r(5, 4)}, {"input": r(5, 4)}], decomposed=True)
     linears = {name: torch.export.export(nn.Linear(2, 2), (r(2),)) for name in ("one", "two")}
     write("two_models", {name: stripped(program) for name, program in linears.items()})
+    offsets = {str(value): torch.export.export(Offset(value), (r(2),)) for value in (3, 4)}
+    write("two_offsets", {name: stripped(program) for name, program in offsets.items()})
 
 
 def write_experts():
