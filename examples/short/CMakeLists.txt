@@ -14,6 +14,7 @@ function(add_example name)
 endfunction()
 
 add_example(own_model)
+add_example(exported "${fixtures}/../exported/language.pt2")
 add_example(plan_for_gpus)
 add_example(python_checkpoint "${fixtures}/pt_model.bin")
 add_example(torchscript "${fixtures}/script.pt")

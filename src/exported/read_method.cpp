@@ -105,7 +105,12 @@ void ExportedMethod::read_caller_input(const json& graph, const json& argument, 
   const std::string* value = value_name(argument);
   if (value == nullptr) return;
   caller_inputs_.push_back(bindings_.size() - 1);
-  const std::vector<std::string> aliases{text("flat_args.", leaf), "kwargs." + binding.name};
+  // A strict export's guards count the inputs. Those of any other call `*xs` by its own name, where
+  // the signature has "xs_0" and "xs_1".
+  std::vector<std::string> aliases{text("flat_args.", leaf), "kwargs." + binding.name,
+                                   binding.name};
+  const std::size_t number = binding.name.rfind('_', binding.name.find('.'));
+  if (number != std::string::npos) aliases.back()[number] = '.';
   if (!argument.contains("as_tensor")) {
     binding.kind = Binding::Kind::kNumber;
     const json size = json::array({graph.at("sym_int_values").at(*value)});

@@ -3,6 +3,7 @@
 // What the snippets in docs/ take for granted.
 
 #include <bigtorch/bigtorch.h>
+#include <torch/script.h>
 #include <torch/torch.h>
 
 #include "support/models.h"

@@ -50,7 +50,7 @@ TEST(ExportedRefusals, AnInputThatItWasNotExportedForIsNamed) {
   EXPECT_ERROR(shapes.call_named({{"y", torch::ones(4)}}), "no input 'y'");
   EXPECT_ERROR(shapes.call_named({{"x", torch::ones(4)}}), "'doubled' is missing");
   EXPECT_ERROR(shapes.call("decode", {}), "no method 'decode'");
-  for (const char* name : {"guarded", "guarded_strict"})
+  for (const char* name : {"guarded", "guarded_strict", "guarded_variadic"})
     EXPECT_ERROR(ExportedModule(program_file(name)).forward({torch::ones(7)}), "% 3", "7");
   EXPECT_ERROR(loaded_program("autocast").forward({torch::ones({3, 4})}), "fixed dimension 0 at 2");
 }

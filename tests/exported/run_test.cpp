@@ -7,9 +7,25 @@
 #include "exported/programs.h"
 #include "support/devices.h"
 
+namespace {
+
+/// For each call of fixtures::scale on this thread, its result and how many earlier ones were
+/// alive.
+thread_local std::vector<bigtorch::detail::WeakStorage> scaled_results;
+thread_local std::vector<std::int64_t> live_results;
+
+at::Tensor scale_and_count(const at::Tensor& x, double factor) {
+  live_results.push_back(
+      std::ranges::count_if(scaled_results, [](const auto& result) { return !result.expired(); }));
+  at::Tensor result = x * factor;
+  scaled_results.push_back(result.storage().getWeakStorageImpl());
+  return result;
+}
+
+}  // namespace
+
 TORCH_LIBRARY(fixtures, library) {
-  library.def("scale(Tensor x, float factor) -> Tensor",
-              [](const at::Tensor& x, double factor) { return x * factor; });
+  library.def("scale(Tensor x, float factor) -> Tensor", scale_and_count);
   library.def("add_into(Tensor(a!) target, Tensor x) -> ()",
               [](const at::Tensor& target, const at::Tensor& x) { target.add_(x); });
 }
@@ -37,6 +53,17 @@ TEST(Exported, GivesPythonsResultsWhenResidentAndWhenStreamed) {
       });
     }
   }
+}
+
+TEST(Exported, FreesEachValueAfterItsLastUse) {
+  live_results.clear();
+  ExportedModule(program_file("chain")).forward({torch::ones(2)});
+  EXPECT_EQ(live_results, (std::vector<std::int64_t>{0, 1, 1, 1, 1}));
+}
+
+TEST(Exported, AProgramFromAGpuRunsOnTheCpu) {
+  expect_as_recorded(loaded_program("language_from_gpu", {.device_map = {{"", "cpu"}}}),
+                     recorded_calls("language")[0]);
 }
 
 TEST(Exported, AutocastCoversItsRegionOnly) {

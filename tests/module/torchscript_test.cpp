@@ -37,6 +37,17 @@ struct FuserOnCpu {
 
 }  // namespace
 
+TEST(TorchScript, AFileWithMetaParametersStreamsFromACheckpoint) {
+  torch::jit::Module model = torch::jit::load(fixture("exported/script_without_weights.pt"));
+  ASSERT_TRUE(model.attr("weight").toTensor().is_meta());
+  const StateDict weights{{"weight", torch::randn({3, 4})}, {"bias", torch::randn({3})}};
+  const TempFolder folder;
+  load_checkpoint_and_dispatch(model, folder.save(weights), {.device_map = {{"", "disk"}}});
+  const at::Tensor input = torch::randn({2, 4});
+  EXPECT_TRUE(close(model.forward({input}).toTensor(),
+                    torch::linear(input, weights["weight"], weights["bias"])));
+}
+
 TEST(TorchScript, AStreamedModuleRunsWithTheFuserOn) {
   const FuserOnCpu fuser;
   const c10::NoGradGuard no_grad;

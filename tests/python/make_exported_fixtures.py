@@ -90,6 +90,18 @@ class Guarded(nn.Module):
         return x + 1 if x.shape[0] % 3 == 0 else x - 1
 
 
+class Variadic(nn.Module):
+    def forward(self, *xs):
+        return xs[0] + 1 if xs[0].shape[0] % 3 == 0 else xs[0]
+
+
+class Chain(nn.Module):
+    def forward(self, x):
+        for _ in range(5):
+            x = torch.ops.fixtures.scale(x, 2)
+        return x
+
+
 class Nested(nn.Module):
     def forward(self, pair, items, absent, factor, *, extra):
         values, places = (items[0] + items[1]["b"]).sort()
@@ -293,6 +305,10 @@ def write_language():
         {k: v for k, v in model.state_dict().items() if k != "head.weight"},
         OUT / "language_weights.safetensors",
     )
+    with bigtorch_export.empty_weights():
+        linear = nn.Linear(4, 3)
+    torch.jit.script(linear.eval()).save(OUT / "script_without_weights.pt")
+    repack(OUT / "language.pt2", "language_from_gpu", lambda _, d: d.replace(b'"cpu"', b'"cuda"'))
     with torch.device("meta"):
         tied = nn.Sequential(nn.Embedding(8, 4), nn.Linear(4, 8, bias=False))
         tied[1].weight = tied[0].weight
@@ -306,6 +322,9 @@ def write_features():
     case("shapes", Shapes(), calls, ({0: n}, {0: 2 * n + 1}, Dim.DYNAMIC), decomposed=True)
     case("guarded", Guarded(), [{"x": r(6)}, {"x": r(9)}], ({0: Dim.AUTO},), compress=False)
     case("guarded_strict", Guarded(), [{"x": r(6)}, {"x": r(9)}], ({0: Dim.AUTO},), strict=True)
+    variadic = torch.export.export(Variadic(), (r(6),), dynamic_shapes={"xs": ({0: Dim.AUTO},)})
+    write("guarded_variadic", stripped(variadic))
+    write("chain", stripped(torch.export.export(Chain(), (r(2),))))
     call = {"pair": Pair(r(2), r(2)), "items": [r(5), {"b": r(5)}], "absent": None, "factor": 3}
     case("nested", Nested(), [call | {"extra": r(4)}], fixed=("factor",))
     case("mutates", Mutates(), [{"x": r(4), "memory": r(2, 4)} for _ in range(3)], decomposed=True)
