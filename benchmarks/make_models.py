@@ -1,6 +1,7 @@
 """make_models.py FOLDER NAME...: write the benchmark's models, of seeded random weights."""
 
 import json
+import shutil
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -117,16 +118,40 @@ def as_gguf(source: Path, folder: Path) -> None:
     writer.write_tensors_to_file()
 
 
+def smollm2(folder: Path, size: str) -> None:
+    from huggingface_hub import snapshot_download
+
+    files = ["*config.json", "tokenizer.json", "model.safetensors"]
+    name = f"HuggingFaceTB/SmolLM2-{size}-Instruct"
+    snapshot_download(name, allow_patterns=files, local_dir=folder)
+
+
+def never_agreeing(source: Path, folder: Path) -> None:
+    """A draft that costs as much as `source`, with its rows in reverse order."""
+    tensors = load_file(source / "model.safetensors")
+    save_file({name: rows.flip(0) for name, rows in tensors.items()}, folder / "model.safetensors")
+    shutil.copy(source / "config.json", folder)
+
+
+def converted(source: Path, folder: Path) -> None:
+    """With its tokenizer, by the script in the source that ./run bench keeps beside llama.cpp."""
+    script = Path(shutil.which("llama-bench") or "").parent / "../source/convert_hf_to_gguf.py"
+    options = ["--outtype", "bf16", "--outfile", str(folder / "model.gguf")]
+    subprocess.run([sys.executable, str(script), str(source), *options], check=True)
+
+
 def make(folder: Path) -> None:
     match folder.name.split("-"):
         case ["llama"]:
             llama(folder, 2048, 32)
         case ["llama", "bin"]:
             llama(folder, 2048, 32, kind="bin")
-        case ["llama", "gguf"]:
-            as_gguf(made(folder.with_name("llama")), folder)
-        case ["llama", kind] if kind.isupper():
-            source = made(folder.with_name("llama-gguf")) / "model.gguf"
+        case ["large"]:
+            llama(folder, 4096, 32)
+        case ["llama" | "large" as name, "gguf"]:
+            as_gguf(made(folder.with_name(name)), folder)
+        case [name, kind] if kind.startswith("Q"):
+            source = made(folder.with_name(f"{name}-gguf")) / "model.gguf"
             subprocess.run(["llama-quantize", source, folder / "model.gguf", kind], check=True)
         case ["llama", "huge"]:
             llama(folder, 4096, 64)
@@ -136,11 +161,13 @@ def make(folder: Path) -> None:
         case ["deep"]:
             llama(folder, 256, 200, 2048)
         case ["smollm2"]:
-            from huggingface_hub import snapshot_download
-
-            files = ["config.json", "model.safetensors"]
-            name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-            snapshot_download(name, allow_patterns=files, local_dir=folder)
+            smollm2(folder, "135M")
+        case ["chat", "wrong"]:
+            never_agreeing(made(folder.with_name("chat-135M")), folder)
+        case ["chat", size]:
+            smollm2(folder, size)
+        case ["chat", size, "gguf"]:
+            converted(made(folder.with_name(f"chat-{size}")), folder)
         case ["tiny", count]:
             sizes_of = {"weight": (8, 8), "bias": (8,)}
             layers = range(int(count) // 2)

@@ -4,6 +4,7 @@ import argparse
 import json
 import os
 import re
+import shlex
 import statistics
 import subprocess
 import sys
@@ -29,9 +30,11 @@ def parse(output: str) -> Figures:
     if output.startswith("["):
         test = min(json.loads(output), key=lambda settings: settings["avg_ns"])
         seconds = test["avg_ns"] / 1e9
-        return {"s_per_token": seconds / max(test["n_gen"], 1), "prompt_s": seconds}
+        each = seconds / (test["n_gen"] or test["n_prompt"])
+        return {"s_per_token": each, "mean_s_per_token": each, "prompt_s": seconds}
     figures = json.loads(output.splitlines()[-1])
-    figures["prompt_s"] = figures["ready_s"] - figures["load_s"]
+    if "ready_s" in figures:
+        figures["prompt_s"] = figures["ready_s"] - figures["load_s"]
     return {key: value for key, value in figures.items() if isinstance(value, int | float)}
 
 
@@ -50,12 +53,15 @@ class Bench:
         return folder
 
     def run_once(self, run: Run, row: Row) -> Figures:
-        folder = self.folder(run.model) if run.model else None
-        if folder:
+        folders = {word: self.folder(model) for word, model in run.models().items()}
+        for folder in folders.values():
             (machine.evict if row.cold else machine.warm)(folder)
         with tempfile.TemporaryDirectory(dir=self.args.models) as scratch:
-            places = {"MODEL": str(folder), "OUT": f"{scratch}/out"}
-            words = [re.sub("^MODEL|^OUT", lambda m: places[m[0]], w) for w in run.command.split()]
+            places = folders | {"OUT": Path(scratch, "out")}
+            words = [
+                re.sub("^(MODEL|DRAFT|OUT)", lambda found: str(places[found[0]]), word)
+                for word in shlex.split(run.command)
+            ]
             claim = row.fresh_bytes(run)
             if words[0].endswith(".py"):
                 words[:1] = [sys.executable, str(HERE / words[0])]
@@ -80,8 +86,8 @@ class Bench:
         runs = row.ours + row.peers
         samples = {run: self.samples.setdefault((run, row.cold, row.leave), []) for run in runs}
         for run in runs:
-            if run.model:
-                self.folder(run.model)
+            for model in run.models().values():
+                self.folder(model)
         with machine.squeezed(row.leave):
             for run in runs * self.args.repeats:
                 if len(samples[run]) == self.args.repeats:
@@ -134,7 +140,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--bin", type=Path, default=Path("build/bin"))
     parser.add_argument("--baseline", type=Path, help="another build's bin, to take turns with")
-    parser.add_argument("--models", type=Path, default=Path(".deps/models"), help="needs 30 GB")
+    parser.add_argument("--models", type=Path, default=Path(".deps/models"), help="needs 40 GB")
     parser.add_argument("--only", default="", help="a regular expression for the rows' titles")
     parser.add_argument("--contenders", default=".*", help="a regular expression for whole names")
     parser.add_argument("--repeats", type=int, default=3)
@@ -147,7 +153,8 @@ def main() -> None:
 
     print("| Work | bigtorch | Peers | Ratio | Disk, GB/s |\n|---|---|---|---|---|")
     results = {}
-    cpu_rows = [*rows.generation_rows(), *rows.quantised_rows(), *rows.task_rows()]
+    cpu_rows = [*rows.generation_rows(), *rows.quantised_rows()]
+    cpu_rows += [*rows.draft_rows(), *rows.batch_rows(), *rows.task_rows()]
     for whole_row in rows.gpu_rows() if args.gpu else cpu_rows:
         row = with_contenders(whole_row, args)
         if re.search(args.only, row.title) and row.ours + row.peers:

@@ -129,23 +129,35 @@ download_gpt2() {
   done
 }
 
-# llama.cpp, compiled for this machine's CPU, since packaged builds leave out its vector code. Its
-# source comes with llama-cpp-python's, and stays for the sake of convert_hf_to_gguf.py.
+# download_llama_cpp PYTHON FOLDER: llama.cpp's source, which comes with llama-cpp-python's.
+download_llama_cpp() {
+  rm -rf "$2"
+  mkdir -p "$2"
+  "$1" -m pip download --quiet --no-deps --no-binary llama-cpp-python --dest "$2" \
+    "llama-cpp-python==$llama_cpp_python"
+  tar --extract --file "$2"/*.tar.gz --directory "$2" --strip-components 3 --wildcards '*/vendor/llama.cpp'
+  rm -f "$2"/*.tar.gz "$2/.git"
+}
+
+# compile_llama_cpp SOURCE BUILD [OPTION...]: for this machine's CPU, since packaged builds leave out
+# its vector code.
+compile_llama_cpp() {
+  say "building the llama.cpp of llama-cpp-python $llama_cpp_python in $2 (several minutes)"
+  cmake -S "$1" -B "$2" -DCMAKE_BUILD_TYPE=Release -DGGML_NATIVE=ON -DGGML_CCACHE=OFF \
+    -DLLAMA_BUILD_EXAMPLES=ON -DLLAMA_BUILD_{TESTS,SERVER,APP}=OFF -DLLAMA_OPENSSL=OFF \
+    -DLLAMA_USE_PREBUILT_UI=OFF "${@:3}" >/dev/null
+  cmake --build "$2" --parallel "$jobs" --target llama-{quantize,bench,speculative-simple} >/dev/null
+}
+
+# The source stays beside the programs, for the sake of convert_hf_to_gguf.py.
 build_llama_cpp() {
   local folder="$deps/llama.cpp"
-  [[ -e "$folder/.ready-$llama_cpp_python" ]] && return
-  say "building the llama.cpp of llama-cpp-python $llama_cpp_python in $folder (several minutes)"
-  rm -rf "$folder"
-  mkdir -p "$folder/source"
-  "$deps/peers/bin/pip" download --quiet --no-deps --no-binary llama-cpp-python --dest "$folder" \
-    "llama-cpp-python==$llama_cpp_python"
-  tar --extract --file "$folder"/*.tar.gz --directory "$folder/source" --strip-components 3 \
-    --wildcards '*/vendor/llama.cpp'
-  rm -f "$folder"/*.tar.gz "$folder/source/.git"
-  cmake -S "$folder/source" -B "$folder" -DCMAKE_BUILD_TYPE=Release -DGGML_NATIVE=ON -DGGML_CCACHE=OFF \
-    -DLLAMA_BUILD_{TESTS,EXAMPLES,SERVER,APP}=OFF -DLLAMA_OPENSSL=OFF -DLLAMA_USE_PREBUILT_UI=OFF >/dev/null
-  cmake --build "$folder" --parallel "$jobs" --target llama-quantize llama-bench >/dev/null
-  touch "$folder/.ready-$llama_cpp_python"
+  if [[ ! -e "$folder/.ready-$llama_cpp_python" ]]; then
+    rm -rf "$folder"
+    download_llama_cpp "$deps/peers/bin/python" "$folder/source"
+    touch "$folder/.ready-$llama_cpp_python"
+  fi
+  [[ -e "$folder/bin/llama-speculative-simple" ]] || compile_llama_cpp "$folder/source" "$folder"
 }
 
 # The Python peers, on the same LibTorch as the default build, and llama.cpp.

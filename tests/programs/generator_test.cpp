@@ -61,7 +61,8 @@ double seconds_per_token(double chance, double draft_seconds, double row_seconds
     const auto count = static_cast<double>(pass.proposals);
     pass.rejected = pass.accepted < pass.proposals ? 1 : 0;
     pass.draft_seconds = draft_seconds * count;
-    pass.model_seconds = std::max(1.0, row_seconds * (count + 1));
+    pass.model_seconds =
+        std::max(1.0, row_seconds * (count + 1)) * std::uniform_real_distribution(0.9, 1.1)(random);
     planner.record(pass);
     seconds += pass.draft_seconds + pass.model_seconds;
     tokens += pass.accepted + 1;
@@ -142,7 +143,7 @@ TEST(Generator, LookupContinuesTheLongestEarlierMatch) {
 }
 
 TEST(Generator, TheNumberOfProposalsIsCloseToTheBest) {
-  // A pass takes 1 s, or its rows' time if that is more.
+  // A pass takes 1 s, or its rows' time if that is more, give or take a tenth.
   for (const double chance : {0.0, 0.5, 0.8, 0.95}) {
     for (const auto& [draft, row] : {std::pair(0.03, 0.1), {0.3, 0.1}, {0.0, 1.0}, {0.9, 0.02}}) {
       double best = 1;
