@@ -14,6 +14,7 @@
 
 #include "bigtorch/detail/core/geometry.h"
 #include "bigtorch/detail/core/invariant.h"
+#include "core/op_kernels.h"
 
 namespace bigtorch::detail {
 namespace {
@@ -58,6 +59,12 @@ void release_backing(void* context) { delete static_cast<std::shared_ptr<Backing
 c10::DataPtr data_ptr_for(void* data, c10::Device device, std::shared_ptr<Backing> backing) {
   if (!backing) return {data, device};
   return {data, new std::shared_ptr<Backing>(std::move(backing)), &release_backing, device};
+}
+
+/// Its registrations are never undone, since tensors may outlive any static. Keep it in a volatile
+/// pointer, or the compiler drops the pointer and a leak checker reports it.
+torch::Library* new_library(const char* name) {
+  return new torch::Library(torch::Library::IMPL, name, kKey, __FILE__, __LINE__);
 }
 
 /// Whether one of these functions is on this thread's call stack.
@@ -187,11 +194,13 @@ WeakTensor weak_tensor(const at::Tensor& tensor) { return WeakTensor(tensor.getI
 at::Tensor lock(const WeakTensor& tensor) { return at::Tensor(tensor.lock()); }
 
 void register_fallback(torch::CppFunction fallback) {
-  // Never undone, since tensors may outlive any static. It is volatile, or the compiler drops the
-  // pointer and a leak checker reports it.
-  static torch::Library* const volatile library =
-      new torch::Library(torch::Library::IMPL, "_", kKey, __FILE__, __LINE__);
+  static torch::Library* const volatile library = new_library("_");
   library->fallback(std::move(fallback));
+}
+
+void register_kernel(const c10::OperatorName& op, torch::CppFunction kernel) {
+  static torch::Library* const volatile library = new_library("aten");
+  library->impl(c10::toString(op).c_str(), std::move(kernel));
 }
 
 void mark(const at::Tensor& tensor) {
@@ -201,8 +210,10 @@ void mark(const at::Tensor& tensor) {
 
 bool is_marked(const at::Tensor& tensor) { return tensor.key_set().has(kKey); }
 
+bool is_thread_intercepted() { return c10::impl::tls_is_dispatch_key_included(kKey); }
+
 bool intercept_thread(bool enabled) {
-  const bool before = c10::impl::tls_is_dispatch_key_included(kKey);
+  const bool before = is_thread_intercepted();
   c10::impl::tls_set_dispatch_key_included(kKey, enabled);
   return before;
 }

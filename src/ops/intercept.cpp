@@ -9,6 +9,7 @@
 #include <unordered_map>
 
 #include "bigtorch/detail/init/guards.h"
+#include "ops/common_ops.h"
 
 namespace bigtorch::detail {
 namespace {
@@ -49,7 +50,8 @@ void route(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack
 
 /// A shared library's initialisers always run, and no tensor can be marked before they have.
 [[maybe_unused]] const bool kRegistered =
-    (register_fallback(torch::CppFunction::makeFromBoxedFunction<&route>()), true);
+    (register_fallback(torch::CppFunction::makeFromBoxedFunction<&route>()),
+     register_common_ops<&route>(), true);
 
 }  // namespace
 }  // namespace bigtorch::detail

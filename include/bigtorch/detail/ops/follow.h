@@ -6,7 +6,7 @@
 // weight, such as a residual add, runs where this thread's last weight was.
 //
 // The marks stay when only one device computes, since a mask or positions may still come from the
-// CPU. Most ops then have nothing to move, and run_if_together passes them on after one look.
+// CPU. Most ops then have nothing to move, and are passed on after one look at their Operands.
 
 #include <deque>
 #include <optional>
@@ -131,25 +131,41 @@ inline void follow_results(Call& call, c10::Device device, bool copies_anchor) {
   });
 }
 
-/// Runs the op if each of its tensors is an activation or a resident weight, and all are on one
-/// accelerator. Returns whether it did.
-[[nodiscard]] inline bool run_if_together(Call& call) {
-  std::optional<c10::Device> device;
-  bool together = !call.traits().reads_no_data;
-  bool has_weight = false;
-  call.each([&](const at::Tensor& tensor) {
+/// Finds out in one look at each of an op's tensors whether it needs nothing from the library.
+class Operands {
+ public:
+  void add(const at::Tensor& tensor) {
     if (tensor.is_cpu() && is_wrapped_number(tensor)) return;
     const auto* held = backing_of(tensor);
     const Backing* backing = held == nullptr ? nullptr : held->get();
-    has_weight = has_weight || backing != nullptr;
-    together = together && (backing == nullptr || typeid(*backing) == typeid(Anchored)) &&
-               device.value_or(tensor.device()) == tensor.device();
-    device = tensor.device();
-  });
-  if (!together || !device || device->is_cpu() || device->is_meta()) return false;
-  // A copy of a weight may have to become a weight.
-  if (has_weight && (call.traits().copies || call.traits().may_view)) return false;
-  if (has_weight && !call.traits().mutates) thread_position().device = device;
+    has_weight_ = has_weight_ || backing != nullptr;
+    are_plain_ = are_plain_ && (backing == nullptr || typeid(*backing) == typeid(Anchored)) &&
+                 device_.value_or(tensor.device()) == tensor.device();
+    device_ = tensor.device();
+  }
+
+  /// True if they are activations and resident weights on one accelerator. The caller must then run
+  /// the op unintercepted, and `follow` its results unless it writes to its arguments.
+  [[nodiscard]] bool run_as_they_are(const OpTraits& op) const {
+    if (!are_plain_ || !device_ || device_->is_cpu() || device_->is_meta() || op.reads_no_data)
+      return false;
+    // A copy of a weight may have to become a weight.
+    if (has_weight_ && (op.copies || op.may_view)) return false;
+    if (has_weight_ && !op.mutates) thread_position().device = device_;
+    return true;
+  }
+
+ private:
+  std::optional<c10::Device> device_;
+  bool are_plain_ = true;
+  bool has_weight_ = false;
+};
+
+/// Runs the op if it needs nothing from the library. Returns whether it did.
+[[nodiscard]] inline bool run_if_together(Call& call) {
+  Operands operands;
+  call.each([&](const at::Tensor& tensor) { operands.add(tensor); });
+  if (!operands.run_as_they_are(call.traits())) return false;
   const Unintercepted plain;
   call.pass_down();
   if (!call.traits().mutates) call.each(follow);
