@@ -27,6 +27,8 @@ struct DispatchOptions {
   ByteSize min_window = 0;
   /// Counts the model in this pool's budgets, in place of `max_memory`. The map is obeyed.
   std::optional<MemoryPool> pool{};
+  /// As in LoadOptions.
+  bool multiply_on_cpu = false;
 };
 
 /// Spreads a loaded model over the map's devices, and freezes it. A model may be dispatched again.

@@ -31,7 +31,9 @@ LoadReport dispatch(ModuleRef model, const DeviceMap& device_map, const Dispatch
   detail::Residency plan =
       detail::plan_residency(tree, weights, options.offload_buffers, std::move(request));
   return detail::Installer(tree, std::move(weights), std::move(plan),
-                           {.offload_folder = options.offload_dir, .pool = options.pool})
+                           {.offload_folder = options.offload_dir,
+                            .pool = options.pool,
+                            .multiply_on_cpu = options.multiply_on_cpu})
       .install();
 }
 

@@ -57,6 +57,31 @@ TEST(Simulated, APlanForTheSecondDeviceLeavesTheFirstAlone) {
   EXPECT_FALSE(simulator::totals.has_context[0]);
 }
 
+TEST(Simulated, TheCpuCanMultiplyAFewRowsByTheWeightsInRam) {
+  SavedMlp saved;
+  const DeviceMap in_ram{{"", "cpu"}, {"7", 0}};
+  for (LoadOptions options :
+       {LoadOptions{.device_map = in_ram},
+        LoadOptions{.max_memory = {{0, "1.2MB"}, {"cpu", "8MB"}}},
+        LoadOptions{.device_map = in_ram, .dtype = at::kBFloat16},
+        {.device_map = in_ram, .dtype = at::kHalf, .compute_dtype = at::kFloat},
+        LoadOptions{.device_map = in_ram, .quantize = "q8_0"}}) {
+    options.multiply_on_cpu = true;
+    // A small window, since one that holds everything would never be filled again.
+    if (options.max_memory.empty()) options.max_memory = {{0, "700kB"}, {"cpu", "8MB"}};
+    nn::Sequential model = saved.load(options);
+    const auto bytes_sent = [&](std::int64_t copies) {
+      const std::int64_t before = saved.report.counters().bytes_read;
+      const at::Tensor x = saved.input.repeat({copies, 1}).to(model->parameters()[0].dtype());
+      EXPECT_TRUE(close(model->forward(x).to(at::kFloat), saved.output.repeat({copies, 1}), 2e-3));
+      return saved.report.counters().bytes_read - before;
+    };
+    for (int i = 0; i < 3; ++i) bytes_sent(1);
+    EXPECT_LT(bytes_sent(4), 20'000);
+    EXPECT_GT(bytes_sent(5), 60'000);
+  }
+}
+
 TEST(Simulated, RecordStreamKeepsAWeightForAnotherStream) {
   SavedMlp saved;
   nn::Sequential model = saved.load({.device_map = {{"", 0}}});

@@ -61,6 +61,9 @@ struct LoadOptions {
   std::string subfolder{};
   /// Shares this pool's budgets with its other models, in place of `max_memory`.
   std::optional<MemoryPool> pool{};
+  /// With a GPU, the CPU multiplies inputs of up to eight rows by the weights that are in RAM. They
+  /// are still sent to the GPU for larger inputs. It pays where RAM is faster than the GPU's link.
+  bool multiply_on_cpu = false;
 };
 
 }  // namespace bigtorch

@@ -29,6 +29,7 @@ struct InstallOptions {
   std::optional<MemoryPool> pool{};
   /// What summaries call the model. Default: its class.
   std::string name{};
+  bool multiply_on_cpu = false;
 };
 
 class Installer {
@@ -56,6 +57,7 @@ class Installer {
     const c10::DeviceGuard on_main(plan_.main.device());
     options_.pool ? enter_shared_pool() : make_own_pool();
     newcomer_->join(kept_, options_.name.empty() ? tree_[0].class_name : options_.name);
+    newcomer_->member()->multiply_on_cpu = options_.multiply_on_cpu;
     read(to_read);
 
     std::vector<Replacement> replacements;

@@ -121,7 +121,8 @@ class Loader {
  private:
   [[nodiscard]] LoadReport install(Residency plan, bool dispatch) {
     return Installer(tree_, std::move(weights_), std::move(plan),
-                     {dispatch, options_.offload_folder, options_.progress, options_.pool, name_})
+                     {dispatch, options_.offload_folder, options_.progress, options_.pool, name_,
+                      options_.multiply_on_cpu})
         .install(std::move(report_));
   }
 

@@ -31,6 +31,8 @@ struct Member {
   Convoy convoy;
   /// For the weights that cannot leave.
   std::vector<Lease> leases;
+  /// As in LoadOptions.
+  bool multiply_on_cpu = false;
 };
 
 }  // namespace bigtorch::detail

@@ -106,6 +106,14 @@ template <class Multiply>
                             });
 }
 
+[[nodiscard]] inline bool may_multiply_in_ram(const Offloaded& weight) {
+  return weight.member->multiply_on_cpu && weight.streamed != nullptr && !weight.device.is_cpu();
+}
+
+/// input × matrix by the CPU, with the result on the weight's accelerator. Undefined unless the
+/// input has few rows and the matrix is in RAM only.
+[[nodiscard]] at::Tensor multiply_in_ram(const at::Tensor& input, const at::Tensor& matrix);
+
 /// input × matrix, where the matrix is a view of an offloaded weight of any size.
 [[nodiscard]] inline at::Tensor multiply_by_weight(const at::Tensor& input,
                                                    const at::Tensor& matrix) {
@@ -114,6 +122,7 @@ template <class Multiply>
   if (input.numel() == 0)
     return input.narrow(-1, 0, 1).matmul(input.new_zeros({1, matrix.size(1)}));
   const auto steady = weight.pool->hold_steady();
+  if (at::Tensor result = multiply_in_ram(input, matrix); result.defined()) return result;
   const RowRange rows = weight.rows_of(matrix);
   const bool cut = !weight.fits_window(rows) && !weight.can_displace_others(rows);
   const auto multiply = [&](const at::Tensor& part, const at::Tensor& block) {
@@ -129,7 +138,8 @@ template <class Multiply>
 /// Whether the op is best left to run as it is, which gives the bits of an ordinary weight.
 [[nodiscard]] inline bool runs_whole(const at::Tensor& matrix, const at::Tensor& addend) {
   const Offloaded& weight = weight_of(matrix);
-  if (weight.compute_dtype || weight.readable.is_packed()) return false;
+  if (weight.compute_dtype || weight.readable.is_packed() || may_multiply_in_ram(weight))
+    return false;
   std::int64_t streamed = 0;
   std::int64_t decoded = 0;
   for (const at::Tensor& view : {matrix, addend}) {
