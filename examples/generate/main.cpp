@@ -35,7 +35,11 @@ struct Arguments {
   std::string offload_folder;
   std::string program;
   bool mmap = false;
+  bool multiply_on_cpu = false;
   bool json = false;
+  bool summary = false;
+  /// The budgets, if the model shares them with a draft.
+  std::optional<bigtorch::MemoryPool> pool;
 };
 
 /// Whether weights of this dtype are multiplied faster in fp32, as they are by a CPU that has no
@@ -52,7 +56,10 @@ bool is_faster_in_fp32(std::optional<at::ScalarType> dtype, const bigtorch::MaxM
 /// What the files call for, with the command line's choices over it.
 bigtorch::LoadOptions load_options(const Arguments& arguments, const ModelArguments& model,
                                    bigtorch::LoadOptions options) {
-  options.max_memory = bigtorch::parse_max_memory(arguments.max_memory);
+  const bigtorch::MaxMemory budgets = bigtorch::parse_max_memory(arguments.max_memory);
+  options.pool = arguments.pool;
+  if (!options.pool) options.max_memory = budgets;
+  options.multiply_on_cpu = arguments.multiply_on_cpu;
   options.mmap = arguments.mmap;
   options.quantize = model.quantize;
   options.offload_folder = arguments.offload_folder;
@@ -62,7 +69,7 @@ bigtorch::LoadOptions load_options(const Arguments& arguments, const ModelArgume
   if (!model.dtype.empty() || !model.compute_dtype.empty()) {
     options.dtype = dtype_if_given(model.dtype);
     options.compute_dtype = dtype_if_given(model.compute_dtype);
-  } else if (is_faster_in_fp32(options.dtype, options.max_memory)) {
+  } else if (is_faster_in_fp32(options.dtype, budgets)) {
     options.compute_dtype = at::kFloat;
   }
   // A tensor that the model has no place for means that the config does not describe the weights.
@@ -83,11 +90,13 @@ bigtorch::LoadReport load_model(LanguageModel& model, const ModelFiles& files,
                                                 load_options(arguments, choices, files.options));
 }
 
-std::shared_ptr<Draft> load_draft(const Arguments& arguments) {
+/// A draft model opens the pool, which the model then joins.
+std::shared_ptr<Draft> load_draft(Arguments& arguments) {
   if (arguments.draft.name.empty()) return nullptr;
   if (arguments.draft.name == "lookup") return std::make_shared<LookupDraft>();
   const ModelFiles files = open_model(arguments.draft.name);
   const auto model = empty_model(files);
+  arguments.pool.emplace(bigtorch::parse_max_memory(arguments.max_memory));
   load_model(*model, files, arguments, arguments.draft);
   return std::make_shared<ModelDraft>(model);
 }
@@ -152,7 +161,7 @@ void show_json(const std::vector<Tokens>& texts, const Totals& totals, const Sto
   std::cout << result.dump() << '\n';
 }
 
-void run(const Arguments& arguments) {
+void run(Arguments& arguments) {
   // cuDNN's attention makes a new plan for each length of the text, which takes longer than a
   // token.
   at::globalContext().setSDPUseCuDNN(false);
@@ -187,6 +196,8 @@ void run(const Arguments& arguments) {
   });
   arguments.json ? show_json(texts, totals, watch, options, report)
                  : show_figures(totals, watch, options);
+  if (arguments.summary)
+    std::cerr << (arguments.pool ? arguments.pool->summary() : report.counters.summary());
 }
 
 void define_input(CLI::App& app, Arguments& arguments) {
@@ -250,6 +261,9 @@ void define(CLI::App& app, Arguments& arguments) {
   app.add_option("--offload-folder", arguments.offload_folder,
                  "For weights that --quantize makes and that do not fit");
   app.add_flag("--mmap", arguments.mmap, "Use the file's pages instead of reading it");
+  app.add_flag("--multiply-on-cpu", arguments.multiply_on_cpu,
+               "With a GPU, let the CPU compute each token's products with the weights in RAM");
+  app.add_flag("--summary", arguments.summary, "Say where the time and the bytes went");
   app.add_flag("--json", arguments.json, "Print token ids and figures as JSON");
   app.callback([&] { run(arguments); });
 }

@@ -42,7 +42,7 @@ class ProposalPlanner {
     const std::map<std::int64_t, double> measured = model_seconds();
     const double each = seconds_per_proposal();
     // The chance that a proposal is right if those before it are, with a hopeful start.
-    const double chance = (accepted_ + 1.4) / (accepted_ + rejected_ + 2);
+    const double chance = (accepted_ + 0.7) / (accepted_ + rejected_ + 1);
     // A pass is at most twice as wide as one that has been timed.
     const std::int64_t most =
         std::clamp(2 * measured.rbegin()->first + 1, kFirstCount, kMostProposals);
@@ -51,7 +51,8 @@ class ProposalPlanner {
     double tokens = 0;
     for (std::int64_t count = 0; count <= most; ++count) {
       tokens = 1 + chance * tokens;
-      const double rate = tokens / (estimate(measured, count) + each * static_cast<double>(count));
+      double rate = tokens / (estimate(measured, count) + each * static_cast<double>(count));
+      if (count == 0) rate *= kLeastGain;
       if (rate > best_rate) std::tie(best, best_rate) = std::pair(count, rate);
     }
     return best;
@@ -60,6 +61,8 @@ class ProposalPlanner {
  private:
   static constexpr std::int64_t kFirstCount = 3;
   static constexpr std::size_t kPassesKept = 32;
+  /// A draft must gain this much, since one that rests also leaves its memory to the model.
+  static constexpr double kLeastGain = 1.1;
   static constexpr double kFading = 0.97;
 
   /// The median time of the model for each count that has been tried.
