@@ -2,6 +2,7 @@
 
 // The whole public interface.
 
+#include "bigtorch/adapter.h"
 #include "bigtorch/checkpoint/byte_source.h"
 #include "bigtorch/checkpoint/checkpoint.h"
 #include "bigtorch/checkpoint/packing.h"

@@ -143,6 +143,21 @@ void add_old_memory(const at::Tensor& tensor, const at::Tensor& old) {
   });
 }
 
+Aliases aliases_of(const at::Tensor& tensor) {
+  const Followers followers = followers_of(tensor);
+  Aliases aliases;
+  for (const View& view : followers.views) {
+    if (at::Tensor follower = lock(view.tensor); follower.defined())
+      aliases.views.push_back(std::move(follower));
+  }
+  for (const OldMemory& memory : followers.old_memory) {
+    const c10::Storage storage(memory.storage.lock());
+    if (storage && !is_on(tensor, memory.storage) && tensor.sizes() == memory.layout.sizes())
+      aliases.old_memory.push_back(view_like(memory.layout, storage));
+  }
+  return aliases;
+}
+
 void pass_followers(const at::Tensor& from, const at::Tensor& to) {
   const Followers passed = followers_of(from);
   if (from.is_same(to) || (passed.views.empty() && passed.old_memory.empty())) return;

@@ -4,6 +4,7 @@
 #include <unordered_set>
 
 #include "bigtorch/detail/core/followers.h"
+#include "bigtorch/detail/core/op_context.h"
 #include "bigtorch/detail/core/origin.h"
 
 namespace bigtorch::detail {
@@ -54,6 +55,7 @@ void swap_with_views(const ModuleTree& tree, int index, const at::Tensor& value)
 }  // namespace
 
 void replace_groups(const ModuleTree& tree, const std::vector<Replacement>& replacements) {
+  const OpContextGuard base_weights(nullptr);
   refuse_stale_overlaps(tree, replacements);
   if (tree.script() != nullptr && needs_unfused_ops(replacements)) turn_off_fusion(*tree.script());
   for (const auto& [index, value, has_new_values, must_share] : replacements) {

@@ -3,6 +3,7 @@
 #include <c10/core/InferenceMode.h>
 #include <c10/core/impl/COW.h>
 #include <dlfcn.h>
+#include <torch/csrc/autograd/function.h>
 #include <torch/csrc/autograd/variable.h>
 #include <torch/csrc/jit/api/function_impl.h>
 #include <torch/csrc/jit/api/module.h>
@@ -14,6 +15,7 @@
 
 #include "bigtorch/detail/core/geometry.h"
 #include "bigtorch/detail/core/invariant.h"
+#include "bigtorch/detail/core/op_context.h"
 #include "core/op_kernels.h"
 
 namespace bigtorch::detail {
@@ -223,6 +225,25 @@ void pass_down(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack& s
 }
 
 Unintercepted::Unintercepted() : guard_(kKey) {}
+
+// LibTorch 2.11 has a fixed list of slots. Only its own tests use this one.
+OpContext* op_context() {
+  return dynamic_cast<OpContext*>(c10::ThreadLocalDebugInfo::get(c10::DebugInfoKind::TEST_INFO_2));
+}
+
+OpContextGuard::OpContextGuard(std::shared_ptr<OpContext> context)
+    : guard_(c10::DebugInfoKind::TEST_INFO_2,
+             context ? std::shared_ptr<c10::DebugInfoBase>(std::move(context))
+                     : std::make_shared<c10::DebugInfoBase>()) {}
+
+bool is_inside_gradient_formula() {
+  const auto node = torch::autograd::get_current_node();
+  if (!node) return false;
+  // These classes wrap the application's functions, in C++ and in Python.
+  const torch::autograd::Node& running = *node;
+  const std::string_view type = typeid(running).name();
+  return !type.starts_with("N5torch8autograd7CppNodeI") && type != "N5torch8autograd6PyNodeE";
+}
 
 // Module::to calls the same op, with the same arguments, as a `forward` that casts a weight. Only
 // the call stack tells them apart. Were a release to rename these functions, Module::to would throw

@@ -8,6 +8,7 @@
 #include <mutex>
 #include <unordered_map>
 
+#include "adapter/apply.h"
 #include "bigtorch/detail/init/guards.h"
 #include "ops/common_ops.h"
 
@@ -45,7 +46,10 @@ const OpEntry& entry_of(const c10::OperatorHandle& op) {
 void route(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
   const OpEntry& entry = entry_of(op);
   Call call(op, entry.traits, keys, *stack);
-  call.find(is_marked).defined() ? run_marked(call, entry.handler) : run_unmarked(call);
+  const auto run_base = [&] {
+    call.find(is_marked).defined() ? run_marked(call, entry.handler) : run_unmarked(call);
+  };
+  if (!run_with_adapters(call, entry.handler.describe, run_base)) run_base();
 }
 
 /// A shared library's initialisers always run, and no tensor can be marked before they have.

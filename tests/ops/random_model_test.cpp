@@ -20,8 +20,9 @@ class RandomModel : public nn::Module {
     if (random() % 2 == 0) head_->weight = embedding_->weight;
   }
 
-  at::Tensor forward(const at::Tensor& tokens) {
-    at::Tensor x = embedding_(tokens);
+  /// `shift` is added to the embeddings, as an input that can have a gradient.
+  at::Tensor forward(const at::Tensor& tokens, const at::Tensor& shift = {}) {
+    at::Tensor x = shift.defined() ? embedding_(tokens) + shift : embedding_(tokens);
     for (const auto& step : steps_) x = step(x).tanh();
     return head_(x);
   }
@@ -104,13 +105,74 @@ LoadOptions random_options(const nn::Module& model, std::mt19937& random) {
   return options;
 }
 
+using SavedRandomModel = Saved<std::shared_ptr<RandomModel>>;
+
+/// The gradients of an input and of an adapter on every module that can take one.
+std::vector<at::Tensor> random_gradients(RandomModel& model, bool merged) {
+  torch::manual_seed(1);
+  Names modules;
+  for (const auto& item : model.named_modules("", /*include_self=*/false)) {
+    const nn::Module& module = *item.value();
+    const bool is_head = item.value() == model.children().back();
+    // A row of some of the other layers is used outside any product.
+    const bool suits = module.as<nn::Conv1d>() != nullptr || is_head ||
+                       module.as<nn::MultiheadAttention>() != nullptr ||
+                       item.key().ends_with("linear1");
+    if (suits) modules.push_back(item.key());
+  }
+  const Adapter adapter = make_adapter(model, {.target_modules = modules, .rank = 2, .alpha = 1});
+  std::vector<at::Tensor> inputs = adapter.parameters();
+  for (const at::Tensor& factor : inputs) factor.detach().copy_(torch::randn(factor.sizes()) / 8);
+  const at::Tensor tokens = torch::randint(40, {3, 2});
+  inputs.push_back(torch::randn({3, 2, 1}).requires_grad_());
+  // The plain module gets the adapter as a sum in each weight, which LibTorch differentiates.
+  const auto merge = [&](const std::string& name, at::Tensor& weight) {
+    const StateDict factors = adapter.tensors();
+    std::string stem = "base_model.model." + name;
+    if (name.ends_with(".out_proj")) stem.insert(stem.rfind('.'), ".base_layer");
+    for (const auto& [key, a] : factors) {
+      if (key != stem + ".lora_A.weight") continue;
+      const at::Tensor b = factors.at(stem + ".lora_B.weight");
+      weight = weight + b.flatten(1).mm(a.flatten(1)).view(weight.sizes()) / 2;
+    }
+  };
+  for (const auto& item : model.named_modules("", /*include_self=*/false)) {
+    if (!merged) break;
+    if (auto* m = item.value()->as<nn::Linear>()) merge(item.key(), m->weight);
+    if (auto* m = item.value()->as<nn::Conv1d>()) merge(item.key(), m->weight);
+    if (auto* m = item.value()->as<nn::MultiheadAttention>()) merge(item.key(), m->in_proj_weight);
+  }
+  const auto guard = use_adapter(adapter, merged ? 0 : 1);
+  return torch::autograd::grad({model.forward(tokens, inputs.back()).sin().sum()}, inputs);
+}
+
 }  // namespace
+
+TEST(RandomModels, GiveThePlainGradientsOfInputsAndAdaptersWithinBudget) {
+  for (int seed = 0; seed < 40; ++seed) {
+    SCOPED_TRACE(seed);
+    std::mt19937 random(seed);
+    SavedRandomModel saved(
+        [=] { return std::make_shared<RandomModel>(seed, seed % 4 ? 30 : 110); });
+    const LoadOptions options = random_options(*saved.reference, random);
+    const auto expected = random_gradients(*saved.reference, /*merged=*/true);
+    const auto resident = random_gradients(*saved.load(on_cpu()), /*merged=*/false);
+    const auto streamed = random_gradients(*saved.load(options), /*merged=*/false);
+    ASSERT_EQ(streamed.size(), expected.size());
+    for (std::size_t i = 0; i < expected.size(); ++i) {
+      ASSERT_TRUE(close(resident[i], expected[i], 1e-3)) << i;
+      ASSERT_TRUE(close(streamed[i], resident[i], 1e-5)) << i;
+    }
+    for (const auto& [device, budget] : options.max_memory)
+      EXPECT_LE(saved.report.counters().peak_bytes.at(device), budget);
+  }
+}
 
 TEST(RandomModels, GiveTheResidentOutputWithinBudgetInEveryGradMode) {
   for (int seed = 0; seed < 120; ++seed) {
     SCOPED_TRACE(seed);
     std::mt19937 random(seed);
-    Saved<std::shared_ptr<RandomModel>> saved([=] {
+    SavedRandomModel saved([=] {
       return std::make_shared<RandomModel>(
           seed, std::array{260, 110, 110, 30, 30, 30, 30, 30}.at(seed % 8));
     });

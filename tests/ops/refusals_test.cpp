@@ -31,17 +31,4 @@ TEST(Refusals, AnUnfrozenOffloadedWeight) {
   EXPECT_TRUE(model->parameters()[0].grad().defined());
 }
 
-TEST(Refusals, AnInputThatNeedsAGradientOnEveryPath) {
-  const at::Tensor values = torch::randn({64, 64}).to(at::kBFloat16);
-  const at::Tensor x = torch::randn({2, 64}).requires_grad_();
-  for (const at::Tensor& w :
-       {loaded_weight(values.to(at::kFloat)), loaded_weight(values.to(at::kFloat), within(4000)),
-        loaded_weight(values, {.device_map = {{"", "cpu"}}, .compute_dtype = at::kFloat})}) {
-    EXPECT_ERROR(x.mm(w), "'w'", "NoGradGuard");
-    EXPECT_ERROR(x * w[0], "'w'", "NoGradGuard");
-    const torch::NoGradGuard no_grad;
-    EXPECT_TRUE(close(x.mm(w), x.mm(values.to(at::kFloat)), 1e-4));
-  }
-}
-
 }  // namespace bigtorch

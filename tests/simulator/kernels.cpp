@@ -168,6 +168,7 @@ void register_kernels() {
       .impl("record_stream", record_stream)
       .impl("_copy_from", copy_from)
       .impl("convolution", torch::CppFunction::makeFromBoxedFunction<&run_late>())
+      .impl("convolution_backward", torch::CppFunction::makeFromBoxedFunction<&run_late>())
       .impl("_has_compatible_shallow_copy_type", can_share_data);
   library("aten", c10::DispatchKey::AutogradPrivateUse1)
       .impl("_has_compatible_shallow_copy_type", can_share_data);

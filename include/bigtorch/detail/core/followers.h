@@ -16,6 +16,7 @@
 // of sharing are the library's own doing, and do not follow: state_dict's tensors and flat buffers.
 
 #include <string>
+#include <vector>
 
 #include "bigtorch/detail/core/torch_internals.h"
 
@@ -26,6 +27,15 @@ void add_view(at::TensorList bases, const at::Tensor& view);
 
 /// Records that `tensor` has left the memory that `old` shows.
 void add_old_memory(const at::Tensor& tensor, const at::Tensor& old);
+
+/// The followers of a tensor that are still in use.
+struct Aliases {
+  std::vector<at::Tensor> views;
+  /// Each shows the whole tensor, in memory that it has left.
+  std::vector<at::Tensor> old_memory;
+};
+
+[[nodiscard]] Aliases aliases_of(const at::Tensor& tensor);
 
 /// Gives the followers of one tensor to another, which takes its place in a module.
 BIGTORCH_API void pass_followers(const at::Tensor& from, const at::Tensor& to);

@@ -20,7 +20,8 @@ inline void apply_autocast(Call& call) {
   const at::ScalarType dtype = at::autocast::get_autocast_dtype(type);
   call.map([&](const at::Tensor& tensor) {
     const bool eligible = tensor.is_floating_point() && tensor.scalar_type() != at::kDouble;
-    return eligible ? cast_weight(tensor, dtype) : tensor;
+    if (!eligible) return tensor;
+    return is_placeholder(tensor) ? cast_weight(tensor, dtype) : tensor.to(dtype);
   });
 }
 

@@ -8,6 +8,7 @@
 
 #include "bigtorch/detail/memory/loan.h"
 #include "bigtorch/detail/ops/follow.h"
+#include "bigtorch/detail/ops/gradient.h"
 
 namespace bigtorch::detail {
 
@@ -66,8 +67,15 @@ class LentValues {
 inline void run_whole(Call& call, const std::optional<c10::Device>& device) {
   const Unintercepted plain;
   const LentValues values(call);
+  RevocableValues revocable;
   try {
-    if (call.find(is_placeholder).defined()) call.map(values);
+    if (call.find(is_placeholder).defined()) {
+      // See Note [Gradients].
+      const bool may_be_saved = records_gradient(call);
+      call.map([&](const at::Tensor& t) {
+        return may_be_saved && is_placeholder(t) ? revocable.lend(t, values(t)) : values(t);
+      });
+    }
     if (device) move_inputs(call, *device);
     call.run();
     // Some ops return an input as it is, such as dropout outside training.

@@ -12,7 +12,7 @@
 
 #include "bigtorch/detail/ops/autocast.h"
 #include "bigtorch/detail/ops/copy.h"
-#include "bigtorch/detail/ops/product.h"
+#include "bigtorch/detail/ops/gradient.h"
 
 namespace bigtorch::detail {
 
@@ -162,6 +162,7 @@ template <class Multiply>
 
 /// Undefined if the op should run whole, as it must if it is to refuse its operands.
 [[nodiscard]] inline at::Tensor multiply(const Product& product) {
+  const c10::NoGradGuard no_grad;
   const auto& [left, right, addend, beta, alpha] = product;
   const bool on_left =
       is_placeholder(left) && (!is_placeholder(right) || left.numel() > right.numel());
@@ -197,9 +198,9 @@ bool handle_product(Call& call) {
   const std::optional<Product> product = kDescribe(call);
   const Unintercepted plain;
   const c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
-  at::Tensor result = product ? multiply(*product) : at::Tensor();
+  const at::Tensor result = product ? multiply(*product) : at::Tensor();
   if (!result.defined()) return false;
-  call.finish({std::move(result)});
+  call.finish({ProductGradient::record(*product, result)});
   return true;
 }
 

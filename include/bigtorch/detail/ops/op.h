@@ -35,10 +35,10 @@ struct OpTraits {
     reshapes_in_place = op.hasTag(at::Tag::inplace_view);
     random = op.hasTag(at::Tag::nondeterministic_seeded);
     pointwise = op.hasTag(at::Tag::pointwise);
-    reads_no_data =
-        is_aten && (name.ends_with("_like") || name.starts_with("new_") ||
-                    name.starts_with("sym_") || name == "size" || name == "stride" ||
-                    name == "is_same_size" || name == "result_type" || name == "is_set_to");
+    reads_no_data = is_aten && (name.ends_with("_like") || name.starts_with("new_") ||
+                                name.starts_with("sym_") || name == "size" || name == "stride" ||
+                                name == "is_same_size" || name == "result_type" ||
+                                name == "is_set_to" || name == "_assert_tensor_metadata");
   }
 
   std::string name;

@@ -44,4 +44,22 @@ template <int kRightRank>
   return product;
 }
 
+/// Whether the tensor is the same at each index of its first dimension.
+[[nodiscard]] inline bool repeats_first_dim(const at::Tensor& tensor) {
+  return tensor.layout() == at::kStrided && tensor.size(0) > 0 &&
+         (tensor.size(0) == 1 || tensor.stride(0) == 0);
+}
+
+/// A decomposed `linear` or `einsum` gives `bmm` one matrix, repeated for the whole batch.
+[[nodiscard]] inline std::optional<Product> describe_bmm(const Call& call) {
+  Product product{call[0].toTensor(), call[1].toTensor()};
+  if (product.left.is_nested() || product.right.is_nested() || product.left.dim() != 3 ||
+      product.right.dim() != 3 || product.left.size(0) != product.right.size(0)) {
+    return std::nullopt;
+  }
+  const Unintercepted plain;
+  if (repeats_first_dim(product.right)) product.right = product.right.select(0, 0);
+  return product;
+}
+
 }  // namespace bigtorch::detail

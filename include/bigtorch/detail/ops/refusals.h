@@ -26,18 +26,15 @@ inline void refuse_writes(const Call& call) {
   });
 }
 
-/// Autograd would keep each weight that it meets, beyond any budget, and a weight's own gradient
-/// would go to a copy.
+/// The gradient of a borrowed weight would go to a copy of it.
 inline void refuse_gradients(const Call& call) {
   if (!c10::GradMode::is_enabled()) return;
-  const at::Tensor needy = call.find([](const at::Tensor& t) { return t.requires_grad(); });
-  if (!needy.defined()) return;
-  call.each([&](const at::Tensor& tensor) {
-    const std::string* name = borrowed_name(tensor);
-    if (name == nullptr || !(is_placeholder(tensor) || tensor.requires_grad())) return;
-    fail("'", *name, "' is offloaded, and gradients cannot pass through such a weight, but ",
-         tensor.requires_grad() ? "it" : "another input of " + call.name(),
-         " requires one. Run the model under torch::NoGradGuard, or call undispatch_model first");
+  call.each([](const at::Tensor& tensor) {
+    const std::string* name = tensor.requires_grad() ? borrowed_name(tensor) : nullptr;
+    if (name == nullptr) return;
+    fail("'", *name,
+         "' is offloaded, so it cannot be trained, but it requires a gradient. Freeze it and train "
+         "an adapter, run the model under torch::NoGradGuard, or call undispatch_model first");
   });
 }
 

@@ -27,16 +27,24 @@ struct OpHandler {
   /// Returns whether it finished the call. If not, it may have put smaller operands in their place.
   bool (*handle)(Call& call) = nullptr;
   Stage stage = Stage::kValues;
+  /// Null unless the op is a matrix product.
+  DescribeProduct describe = nullptr;
 };
 
+template <DescribeProduct kDescribe>
+[[nodiscard]] constexpr OpHandler product_handler(std::string_view op) {
+  return {.op = op, .handle = handle_product<kDescribe>, .describe = kDescribe};
+}
+
 inline constexpr auto kHandlers = std::to_array<OpHandler>({
-    {"aten::linear", handle_product<describe_linear>},
-    {"aten::matmul", handle_product<describe_matmul>},
+    product_handler<describe_linear>("aten::linear"),
+    product_handler<describe_matmul>("aten::matmul"),
     {"aten::linalg_matmul", handle_through_other_ops},
-    {"aten::mm", handle_product<describe_mm<2>>},
-    {"aten::addmm", handle_product<describe_mm<2>>},
-    {"aten::mv", handle_product<describe_mm<1>>},
-    {"aten::addmv", handle_product<describe_mm<1>>},
+    product_handler<describe_mm<2>>("aten::mm"),
+    product_handler<describe_mm<2>>("aten::addmm"),
+    product_handler<describe_mm<1>>("aten::mv"),
+    product_handler<describe_mm<1>>("aten::addmv"),
+    product_handler<describe_bmm>("aten::bmm"),
     {"aten::_grouped_mm", handle_grouped_mm},
     {"aten::embedding", handle_embedding},
     {"aten::embedding_bag", handle_embedding_bag},
