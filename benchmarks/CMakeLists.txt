@@ -9,3 +9,6 @@ file(GLOB simulator CONFIGURE_DEPENDS "${PROJECT_SOURCE_DIR}/tests/simulator/*.c
 add_executable(bigtorch-bench-marks marks.cpp ${simulator})
 target_include_directories(bigtorch-bench-marks PRIVATE "${PROJECT_SOURCE_DIR}/tests")
 target_link_libraries(bigtorch-bench-marks PRIVATE bigtorch_models CLI11::CLI11)
+
+add_executable(bigtorch-bench-pools pools.cpp)
+target_link_libraries(bigtorch-bench-pools PRIVATE bigtorch_models CLI11::CLI11)

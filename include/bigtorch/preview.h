@@ -1,11 +1,13 @@
 #pragma once
 
-// Planning from a checkpoint's headers alone, with no model.
+// Planning without reading any weight, from a checkpoint's headers with or without a model.
 
 #include <map>
 
 #include "bigtorch/checkpoint/lazy_tensor.h"
+#include "bigtorch/checkpoint/location.h"
 #include "bigtorch/detail/core/api.h"
+#include "bigtorch/offload/load_options.h"
 #include "bigtorch/plan/budget.h"
 #include "bigtorch/plan/device_map.h"
 
@@ -21,12 +23,22 @@ struct PlanPreview {
   /// All that the library would hold on each device.
   std::map<Placement, std::int64_t> bytes{};
   std::int64_t window_bytes = 0;
-  /// An upper bound: without classes, a table that is read by row counts whole.
+  /// The weights that start away from the device that computes with them.
   std::int64_t streamed_bytes = 0;
+  /// Of those, embedding tables, which are read by row. A tree without classes has none.
+  std::int64_t streamed_table_bytes = 0;
+  /// Of those, experts, which are read when a token uses them.
+  std::int64_t streamed_expert_bytes = 0;
+  std::int64_t resident_bytes = 0;
 };
 
 /// What the "auto" strategy would do with such a tree. Devices need not be present.
 [[nodiscard]] BIGTORCH_API PlanPreview preview_plan(const ModuleTree& tree,
                                                     const MaxMemory& max_memory = {});
+
+/// What load_checkpoint_and_dispatch would do. The model is left as it is.
+[[nodiscard]] BIGTORCH_API PlanPreview preview_load(ModuleRef model,
+                                                    const CheckpointLocation& checkpoint,
+                                                    const LoadOptions& options = {});
 
 }  // namespace bigtorch

@@ -16,6 +16,7 @@ struct Arguments {
   bool keep_codes = false;
   bool json = false;
   std::string max_memory;
+  std::string program;
   std::string out;
   std::string dtype;
   std::string quantize;
@@ -58,6 +59,24 @@ void convert(const Arguments& arguments) {
   print_left_out(checkpoint);
 }
 
+void show_plan(const Arguments& arguments) {
+  const auto show = arguments.json ? plan_as_json : plan;
+  bigtorch::LoadOptions options{.max_memory = bigtorch::parse_max_memory(arguments.max_memory),
+                                .key = arguments.key};
+  if (!arguments.dtype.empty()) options.dtype = bigtorch::parse_dtype(arguments.dtype);
+  if (!arguments.program.empty())
+    return show(bigtorch::preview_load(bigtorch::ExportedModule(arguments.program), arguments.path,
+                                       options),
+                true);
+  if (std::filesystem::path(arguments.path).extension() == ".pt2") {
+    const bigtorch::ExportedModule model(arguments.path);
+    return show(bigtorch::preview_plan(bigtorch::ModuleTree(model), options.max_memory), true);
+  }
+  show(bigtorch::preview_plan(bigtorch::tree_of_names(arguments.open().tensors()),
+                              options.max_memory),
+       false);
+}
+
 void define(CLI::App& app, Arguments& arguments) {
   app.description("Inspect, plan for and convert checkpoints.")->require_subcommand(1);
   const auto command = [&](const char* name, const char* description) {
@@ -86,12 +105,12 @@ void define(CLI::App& app, Arguments& arguments) {
   sub = command("plan", "Show what would go where");
   sub->add_option("--max-memory", arguments.max_memory,
                   "As in 0=10GiB,cpu=2GB. Default: what is free");
+  CLI::Option* program = sub->add_option("--program", arguments.program,
+                                         "The model's .pt2 file, which has its classes and ties");
+  sub->add_option("--dtype", arguments.dtype, "For the weights. Default: that of the export")
+      ->needs(program);
   sub->add_flag("--json", arguments.json);
-  sub->callback([&] {
-    const auto budgets = bigtorch::parse_max_memory(arguments.max_memory);
-    (arguments.json ? plan_as_json : plan)(
-        bigtorch::preview_plan(bigtorch::tree_of_names(arguments.open().tensors()), budgets));
-  });
+  sub->callback([&] { show_plan(arguments); });
 
   sub = command("convert", "Rewrite as safetensors, or quantise into a GGUF file");
   sub->add_option("out", arguments.out, "A folder, or with --quantize a .gguf file")->required();

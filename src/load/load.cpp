@@ -17,6 +17,11 @@ LoadReport load_checkpoint_in_model(ModuleRef model, const CheckpointLocation& c
   return detail::Loader(model, checkpoint, options).load_in_place();
 }
 
+PlanPreview preview_load(ModuleRef model, const CheckpointLocation& checkpoint,
+                         const LoadOptions& options) {
+  return detail::Loader(model, checkpoint, options).preview();
+}
+
 StateDict load_state_dict(const CheckpointLocation& checkpoint, const StateDictOptions& options) {
   const Checkpoint source(checkpoint, {.key = options.key,
                                        .allow_partial = options.allow_partial,

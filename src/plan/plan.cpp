@@ -2,7 +2,7 @@
 
 #include "bigtorch/detail/plan/name_tree.h"
 #include "bigtorch/detail/plan/planner.h"
-#include "bigtorch/preview.h"
+#include "bigtorch/detail/plan/preview.h"
 
 namespace bigtorch {
 
@@ -24,12 +24,11 @@ ModuleTree tree_of_names(const LazyTensors& tensors) {
 }
 
 PlanPreview preview_plan(const ModuleTree& tree, const MaxMemory& max_memory) {
-  const MaxMemory budgets = detail::budgets_or_default(max_memory);
   const std::vector<detail::PendingWeight> plain(tree.size());
-  const detail::Residency plan =
-      detail::ResidencyPlanner(tree, plain, {.max_memory = budgets}).plan();
-  return {detail::device_map_of(tree, plan.placement), budgets, plan.bytes, plan.window,
-          detail::total_bytes(plan.streamed)};
+  return detail::preview_of(
+      tree,
+      detail::ResidencyPlanner(tree, plain, {.max_memory = detail::budgets_or_default(max_memory)})
+          .plan());
 }
 
 }  // namespace bigtorch

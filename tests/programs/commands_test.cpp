@@ -77,6 +77,26 @@ TEST(Commands, Plan) {
                   .refused("ambiguous"));
 }
 
+TEST(Commands, APlanWithAProgramKnowsItsTablesTiesAndExperts) {
+  const fs::path program = fixture("exported/mixtral.pt2");
+  const fs::path weights = fixture("exported/mixtral");
+  const ExportedModule model(program);
+  const std::int64_t size = compute_module_sizes(model).at("");
+  const std::string budget = "cpu=" + std::to_string(size / 2);
+  const LoadReport report =
+      load_checkpoint_and_dispatch(model, weights, {.max_memory = parse_max_memory(budget)});
+  const std::int64_t table = compute_module_sizes(model).at("model.embed_tokens");
+  const auto json =
+      Command({"bigtorch", "plan", weights, "--program", program, "--max-memory", budget, "--json"})
+          .json();
+  EXPECT_EQ(json["streamed_table_bytes"], table);
+  EXPECT_EQ(json["streamed_bytes_per_pass"], report.streamed_bytes - table);
+  EXPECT_EQ(json["resident_bytes"], size - report.streamed_bytes);
+  const Command alone({"bigtorch", "plan", program, "--max-memory", budget});
+  EXPECT_TRUE(alone.shows("Each pass reads at most"));
+  EXPECT_FALSE(alone.shows("classes or ties"));
+}
+
 TEST(Commands, Convert) {
   const TempFolder folder;
   EXPECT_TRUE(Command({"bigtorch", "convert", fixture("model_and_ema.pt"), folder.path})

@@ -15,6 +15,7 @@
 #include "bigtorch/detail/load/recurrent.h"
 #include "bigtorch/detail/load/spill.h"
 #include "bigtorch/detail/memory/anchored.h"
+#include "bigtorch/detail/plan/preview.h"
 #include "bigtorch/offload/pool.h"
 #include "bigtorch/offload/report.h"
 
@@ -50,6 +51,8 @@ class Installer {
 
   /// Fills in the report's map, sizes and counters.
   [[nodiscard]] LoadReport install(LoadReport report = {}) && {
+    // This throws for a device that the machine lacks.
+    for (const auto& [device, demand] : plan_.demands) (void)device.device();
     spill(tree_, plan_, options_.offload_folder, weights_);
     for (const int owner : owners_) put_in_memory_order(owner);
     const std::vector<int> to_read = keep_what_is_in_place();
@@ -62,14 +65,12 @@ class Installer {
 
     std::vector<Replacement> replacements;
     replacements.reserve(owners_.size());
-    for (const int owner : owners_) {
-      const Placement& place = plan_.placement[owner];
-      const bool away = is_movable(owner) ? place != streamed_[owner]->device
-                                          : is_streamed(owner) || place.is_disk();
-      (away ? report.streamed_bytes : report.resident_bytes) += tree_[owner].bytes();
+    for (const int owner : owners_)
       replacements.push_back({owner, tensor_for_model(owner), weights_[owner].is_new});
-    }
-    report.device_map = device_map_of(tree_, plan_.placement);
+    PlanPreview figures = preview_of(tree_, plan_);
+    report.device_map = std::move(figures.device_map);
+    report.resident_bytes = figures.resident_bytes;
+    report.streamed_bytes = figures.streamed_bytes;
     if (!plan_.streamed.empty()) report.window_bytes = pool().on(plan_.main).window.capacity();
     report.counters = LiveCounters(newcomer_->member()->tally);
     replace_groups(tree_, std::exchange(replacements, {}));

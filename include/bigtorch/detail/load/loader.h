@@ -42,12 +42,7 @@ inline void plan_within(const std::optional<MemoryPool>& pool, PlanRequest& requ
     PendingWeight& weight = weights[owner];
     weight.fixed = weight.fixed || !weight.stored || (tree[owner].is_buffer() && !offload_buffers);
   }
-  Residency plan = ResidencyPlanner(tree, weights, std::move(request)).plan();
-  // This throws for a device that the machine lacks.
-  for (const auto& [device, bytes] : plan.bytes) {
-    if (!device.is_disk()) (void)device.device();
-  }
-  return plan;
+  return ResidencyPlanner(tree, weights, std::move(request)).plan();
 }
 
 class Loader {
@@ -66,25 +61,10 @@ class Loader {
   }
 
   [[nodiscard]] LoadReport load_and_dispatch() && {
-    std::vector<int> replaced = tree_.owners();
-    for (const int owner : replaced) {
-      PendingWeight& weight = weights_[owner];
-      weight.fixed =
-          !weight.in_file && !weight.is_quantized_here && options_.offload_folder.empty();
-    }
-    std::erase_if(replaced, [&](int owner) { return !weights_[owner].is_new; });
-    PlanRequest request{.device_map = options_.device_map,
-                        .max_memory = options_.max_memory,
-                        .no_split_module_classes = options_.no_split_module_classes,
-                        .expert_modules = options_.expert_modules,
-                        .min_window = options_.min_window,
-                        .can_spill = !options_.offload_folder.empty()};
-    plan_within(options_.pool, request);
-    if (!options_.pool && (!options_.device_map.map() || !options_.max_memory.empty()))
-      request.max_memory = budgets_or_default(options_.max_memory, memory_held_by(tree_, replaced));
-    return install(plan_residency(tree_, weights_, options_.offload_buffers, std::move(request)),
-                   /*dispatch=*/true);
+    return install(plan_dispatch(), /*dispatch=*/true);
   }
+
+  [[nodiscard]] PlanPreview preview() && { return preview_of(tree_, plan_dispatch()); }
 
   [[nodiscard]] LoadReport load_in_place() && {
     const auto& map = options_.device_map.map();
@@ -119,6 +99,26 @@ class Loader {
   }
 
  private:
+  [[nodiscard]] Residency plan_dispatch() {
+    std::vector<int> replaced = tree_.owners();
+    for (const int owner : replaced) {
+      PendingWeight& weight = weights_[owner];
+      weight.fixed =
+          !weight.in_file && !weight.is_quantized_here && options_.offload_folder.empty();
+    }
+    std::erase_if(replaced, [&](int owner) { return !weights_[owner].is_new; });
+    PlanRequest request{.device_map = options_.device_map,
+                        .max_memory = options_.max_memory,
+                        .no_split_module_classes = options_.no_split_module_classes,
+                        .expert_modules = options_.expert_modules,
+                        .min_window = options_.min_window,
+                        .can_spill = !options_.offload_folder.empty()};
+    plan_within(options_.pool, request);
+    if (!options_.pool && (!options_.device_map.map() || !options_.max_memory.empty()))
+      request.max_memory = budgets_or_default(options_.max_memory, memory_held_by(tree_, replaced));
+    return plan_residency(tree_, weights_, options_.offload_buffers, std::move(request));
+  }
+
   [[nodiscard]] LoadReport install(Residency plan, bool dispatch) {
     return Installer(tree_, std::move(weights_), std::move(plan),
                      {dispatch, options_.offload_folder, options_.progress, options_.pool, name_,

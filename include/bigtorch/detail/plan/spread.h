@@ -2,8 +2,9 @@
 
 // Note [Resident set]
 // A model is read in a cycle, the worst case for any cache that evicts the oldest entry: with half
-// the model in RAM, all of it is read on every pass. So a fixed set stays resident, and the rest is
-// spread evenly along the order of use, so that reads overlap the resident layers' compute.
+// the model in RAM, all of it is read on every pass. So one set stays resident for as long as the
+// cycle lasts, and the rest is spread evenly along the order of use, so that reads overlap the
+// resident layers' compute.
 
 #include <algorithm>
 #include <unordered_map>
