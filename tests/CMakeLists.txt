@@ -16,7 +16,7 @@ set_target_properties(bigtorch_tests PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE 
 add_source_group(bigtorch_tests model module plan init flat util)
 add_source_group(bigtorch_tests files formats io load exported)
 add_source_group(bigtorch_tests runtime adapter memory ops weight)
-add_source_group(bigtorch_tests devices support simulator device)
+add_source_group(bigtorch_tests devices support simulator device ranks)
 
 # The manual's snippets are compiled, each as the body of a function.
 include(docs/Snippets.cmake)

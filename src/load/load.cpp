@@ -9,7 +9,12 @@ namespace bigtorch {
 
 LoadReport load_checkpoint_and_dispatch(ModuleRef model, const CheckpointLocation& checkpoint,
                                         const LoadOptions& options) {
-  return detail::Loader(model, checkpoint, options).load_and_dispatch();
+  LoadReport report;
+  const auto load = [&] {
+    report = detail::Loader(model, checkpoint, options).load_and_dispatch();
+  };
+  options.ranks ? detail::fail_together(*options.ranks, load) : load();
+  return report;
 }
 
 LoadReport load_checkpoint_in_model(ModuleRef model, const CheckpointLocation& checkpoint,
@@ -19,7 +24,11 @@ LoadReport load_checkpoint_in_model(ModuleRef model, const CheckpointLocation& c
 
 PlanPreview preview_load(ModuleRef model, const CheckpointLocation& checkpoint,
                          const LoadOptions& options) {
-  return detail::Loader(model, checkpoint, options).preview();
+  PlanPreview preview;
+  const auto plan = [&] { preview = detail::Loader(model, checkpoint, options).preview(); };
+  options.ranks ? detail::fail_together(*options.ranks, plan) : plan();
+  if (options.ranks) detail::await_loads(*options.ranks);
+  return preview;
 }
 
 StateDict load_state_dict(const CheckpointLocation& checkpoint, const StateDictOptions& options) {

@@ -11,6 +11,7 @@
 #include "bigtorch/plan/budget.h"
 #include "bigtorch/plan/strategy.h"
 #include "bigtorch/progress.h"
+#include "bigtorch/ranks/ranks.h"
 
 namespace bigtorch {
 
@@ -64,6 +65,9 @@ struct LoadOptions {
   /// With a GPU, the CPU multiplies inputs of up to eight rows by the weights that are in RAM. They
   /// are still sent to the GPU for larger inputs. It pays where RAM is faster than the GPU's link.
   bool multiply_on_cpu = false;
+  /// Runs the model together with these processes, each of which makes the same load and the same
+  /// calls. Each holds, reads and multiplies a share of every matrix, in proportion to its budget.
+  std::optional<Ranks> ranks{};
 };
 
 }  // namespace bigtorch

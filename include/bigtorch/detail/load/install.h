@@ -16,6 +16,7 @@
 #include "bigtorch/detail/load/spill.h"
 #include "bigtorch/detail/memory/anchored.h"
 #include "bigtorch/detail/plan/preview.h"
+#include "bigtorch/detail/ranks/load.h"
 #include "bigtorch/offload/pool.h"
 #include "bigtorch/offload/report.h"
 
@@ -31,6 +32,8 @@ struct InstallOptions {
   /// What summaries call the model. Default: its class.
   std::string name{};
   bool multiply_on_cpu = false;
+  /// The model changes only once these have all read their weights.
+  std::optional<Ranks> ranks{};
 };
 
 class Installer {
@@ -62,6 +65,7 @@ class Installer {
     newcomer_->join(kept_, options_.name.empty() ? tree_[0].class_name : options_.name);
     newcomer_->member()->multiply_on_cpu = options_.multiply_on_cpu;
     read(to_read);
+    if (options_.ranks) await_loads(*options_.ranks);
 
     std::vector<Replacement> replacements;
     replacements.reserve(owners_.size());
@@ -94,7 +98,8 @@ class Installer {
   }
 
   [[nodiscard]] bool needs_placeholder(int owner) const {
-    return is_streamed(owner) || weights_[owner].compute_dtype || kept_[owner]->codec;
+    return is_streamed(owner) || weights_[owner].compute_dtype || kept_[owner]->codec ||
+           weights_[owner].shares;
   }
 
   [[nodiscard]] Shape strides_for(int owner) const {
@@ -245,6 +250,7 @@ class Installer {
       weight->place = &pool().on(computes);
       weight->streamed = newcomer_->streamed(owner);
       weight->op_elements = op_elements(tree_, owner);
+      weight->shares = weights_[owner].shares;
       at::Tensor placeholder = without_data(owner, weight, weight->device);
       weight->prepare();
       return placeholder;

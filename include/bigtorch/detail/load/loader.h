@@ -18,7 +18,7 @@ inline void assume_sizes(ModuleTree& tree, const std::vector<PendingWeight>& wei
   for (const int owner : tree.owners()) {
     const PendingWeight& weight = weights[owner];
     tree.assume_bytes(
-        owner, weight.stored ? weight.stored->bytes() : byte_size(tree[owner].sizes, weight.dtype));
+        owner, weight.stored ? weight.kept_bytes() : byte_size(tree[owner].sizes, weight.dtype));
   }
 }
 
@@ -70,8 +70,10 @@ class Loader {
     const auto& map = options_.device_map.map();
     if (options_.compute_dtype ||
         options_.device_map.strategy() != DeviceMapOption::Strategy::kAuto ||
-        !options_.max_memory.empty() || !options_.quantize.empty()) {
-      fail("a strategy, max_memory, compute_dtype and quantize need load_checkpoint_and_dispatch");
+        !options_.max_memory.empty() || !options_.quantize.empty() || options_.ranks) {
+      fail(
+          "a strategy, max_memory, compute_dtype, ranks and quantize need "
+          "load_checkpoint_and_dispatch");
     }
     std::vector<Placement> placement =
         map ? resolve(tree_, *map) : std::vector<Placement>(tree_.size());
@@ -116,13 +118,15 @@ class Loader {
     plan_within(options_.pool, request);
     if (!options_.pool && (!options_.device_map.map() || !options_.max_memory.empty()))
       request.max_memory = budgets_or_default(options_.max_memory, memory_held_by(tree_, replaced));
+    if (options_.ranks)
+      share_weights(*options_.ranks, tree_, options_, weights_, request.max_memory);
     return plan_residency(tree_, weights_, options_.offload_buffers, std::move(request));
   }
 
   [[nodiscard]] LoadReport install(Residency plan, bool dispatch) {
     return Installer(tree_, std::move(weights_), std::move(plan),
                      {dispatch, options_.offload_folder, options_.progress, options_.pool, name_,
-                      options_.multiply_on_cpu})
+                      options_.multiply_on_cpu, options_.ranks})
         .install(std::move(report_));
   }
 

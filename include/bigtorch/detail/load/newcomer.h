@@ -42,7 +42,7 @@ class Newcomer {
                                cost.device.device(), cost.follows_use,
                                cost.is_movable && cost.device.is_accelerator(), &model,
                                &tally.weights.emplace_back(weight)});
-      model.bytes += bytes;
+      model.bytes += tree_[cost.node].bytes();
       streamed_[cost.node] = &model.weights.back();
     }
     pool.join(change_, {&model, plan_.demands, member_->tally});
@@ -71,7 +71,7 @@ class Newcomer {
     for (Arrival& arrival : arrivals_) arrival.finish(tensor);
     std::int64_t on_disk = 0;
     for (const StreamedWeight& weight : member_->model.weights)
-      on_disk += plan_.placement[weight.cost.node].is_disk() ? weight.bytes : 0;
+      on_disk += plan_.placement[weight.cost.node].is_disk() ? tree_[weight.cost.node].bytes() : 0;
     if (plan_.streamed.empty()) return;
     member_->model.uses_page_cache = less_headroom(available_ram()) > on_disk;
     for (const auto& [device, demand] : plan_.demands) {
@@ -96,9 +96,14 @@ class Newcomer {
     }
   }
 
-  /// Each expert of a stack must be able to leave by itself.
+  /// A rank keeps only its share. Each expert of a stack must be able to leave by itself.
   [[nodiscard]] std::vector<WeightRows> pieces_of(const StreamedWeight& weight,
                                                   bool by_expert) const {
+    if (weight.cost.shares) {
+      std::vector<WeightRows> shares;
+      for (const RowRange& rows : weight.cost.shares->own) shares.push_back({&weight, rows});
+      return shares;
+    }
     const WeightRows whole = WeightRows::all_of(weight);
     if (!by_expert || !weight.cost.by_row || weight.cost.use != Use::kExpert) return {whole};
     const std::int64_t step = whole.rows.end / tree_[weight.cost.node].sizes[0];

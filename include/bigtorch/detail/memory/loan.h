@@ -65,10 +65,10 @@ class Loan {
   [[nodiscard]] StoredRows stored(const at::Tensor& view) const {
     const Offloaded& weight = weight_of(view);
     const WeightRows rows{weight.streamed, weight.rows_of(view)};
-    if (rows.weight == nullptr) return weight.readable.narrow(weight.resident, rows.rows);
-    const Item& item = *std::ranges::find(items_, rows, &Item::rows);
-    if (!item.resident) return item.stored;
-    const StoredRows& more = item.resident->stored;
+    const Item* item =
+        rows.weight == nullptr ? nullptr : std::ranges::find(items_, rows, &Item::rows);
+    if (item != nullptr && !item->resident) return item->stored;
+    const StoredRows& more = item == nullptr ? weight.resident : item->resident->stored;
     return weight.readable.codec ? weight.readable.narrow(more, rows.rows) : more;
   }
 

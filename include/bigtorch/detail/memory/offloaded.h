@@ -19,6 +19,8 @@ struct Offloaded : Hollow {
   const StreamedWeight* streamed = nullptr;
   /// The elements that an op on it is likely to take, with those of a bias or the like.
   std::int64_t op_elements = 0;
+  /// Null unless ranks multiply it together.
+  SharesPtr shares;
 
   /// `stored` with short rows, and with the cast to compute_dtype. It is what ops read.
   StoredWeight readable;
@@ -83,6 +85,7 @@ struct Offloaded : Hollow {
     result->device = device;
     result->streamed = streamed;
     result->op_elements = op_elements;
+    result->shares = shares;
     result->prepare();
     // The plan knew nothing of this cast, so it left no room for its values.
     const bool by_blocks = !fits_window(readable.all_rows()) ||

@@ -33,11 +33,11 @@ class Predictor {
     const StreamedWeight* previous = nullptr;
     for (const StreamedWeight& weight : weights) {
       if (weight.device != device) continue;
-      const WeightRows rows = WeightRows::all_of(weight);
+      const WeightRows rows = WeightRows::usual_of(weight);
       if (weight.cost.use == Use::kEveryPass) presume(std::exchange(last, rows), rows);
       if (previous != nullptr && weight.cost.expert >= 0 &&
           weight.cost.expert == previous->cost.expert)
-        presume(WeightRows::all_of(*previous), rows);
+        presume(WeightRows::usual_of(*previous), rows);
       previous = &weight;
     }
     if (const WeightRows* first = next({})) presume(last, *first);
@@ -47,7 +47,8 @@ class Predictor {
   /// blocks, which come in a fixed order.
   void note_use(const WeightRows& rows, bool in_sequence, bool was_prefetched) {
     const WeightCost& cost = rows.weight->cost;
-    const bool is_slice = !rows.is_whole() && !in_sequence;
+    const bool is_slice =
+        !rows.is_whole() && rows != WeightRows::usual_of(*rows.weight) && !in_sequence;
     if (is_slice && cost.use == Use::kLookup) return;
     if (positions_.size() > kMostThreads) positions_.clear();
     Position& at = positions_[std::this_thread::get_id()];

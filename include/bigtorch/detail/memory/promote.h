@@ -109,7 +109,7 @@ inline void note_window_use(Pool& pool, PoolDevice& place, const Window::Reserva
   const WeightRows& rows = reservation.slot->rows();
   if (!rows.weight->follows_use) return;
   const bool can_stay = rows.can_stay();
-  const WeightRows kept = can_stay ? rows : WeightRows::all_of(*rows.weight);
+  const WeightRows kept = can_stay ? rows : rows.enclosing();
   if (!reservation.is_first_use) return place.residents.note_free_use(kept);
   consider_keeping(pool, place, kept, rows.share_of(kept), can_stay ? &stored : nullptr,
                    reservation.slot->source != nullptr);

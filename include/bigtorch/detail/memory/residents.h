@@ -189,7 +189,9 @@ class Residents {
 
   [[nodiscard]] Entries::iterator find(const WeightRows& rows) {
     const WeightRows whole = WeightRows::all_of(*rows.weight);
-    const auto found = entries_.find(whole);
+    auto found = entries_.find(whole);
+    if (found == entries_.end() && rows.weight->cost.shares)
+      found = entries_.find(rows.enclosing());
     return found != entries_.end() || rows == whole ? found : entries_.find(rows);
   }
 

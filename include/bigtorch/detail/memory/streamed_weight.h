@@ -48,6 +48,19 @@ struct WeightRows {
     return {&weight, weight.stored.all_rows()};
   }
 
+  /// What an op is likely to take at once: all the rows, or this rank's share of one matrix.
+  [[nodiscard]] static WeightRows usual_of(const StreamedWeight& weight) {
+    const SharesPtr& shares = weight.cost.shares;
+    return shares && shares->own.size() == 1 ? WeightRows{&weight, shares->own[0]} : all_of(weight);
+  }
+
+  /// This rank's share if they lie within that, or else the whole weight.
+  [[nodiscard]] WeightRows enclosing() const {
+    const SharesPtr& shares = weight->cost.shares;
+    const std::optional<RowRange> share = shares ? shares->own_around(rows) : std::nullopt;
+    return share ? WeightRows{weight, *share} : all_of(*weight);
+  }
+
   [[nodiscard]] bool is_whole() const { return rows == weight->stored.all_rows(); }
   [[nodiscard]] std::int64_t bytes() const {
     return is_whole() ? weight->bytes : weight->stored.bytes(rows);
@@ -70,7 +83,7 @@ struct WeightRows {
   /// Whether they are worth keeping without the rest of their weight, and would be aligned as they
   /// are within it. See Note [Alignment].
   [[nodiscard]] bool can_stay() const {
-    if (is_whole()) return true;
+    if (*this == enclosing()) return true;
     const Use use = weight->cost.use;
     const bool is_aligned =
         weight->stored.codec ||

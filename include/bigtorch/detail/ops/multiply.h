@@ -13,6 +13,7 @@
 #include "bigtorch/detail/ops/autocast.h"
 #include "bigtorch/detail/ops/copy.h"
 #include "bigtorch/detail/ops/gradient.h"
+#include "bigtorch/detail/ranks/product.h"
 
 namespace bigtorch::detail {
 
@@ -138,7 +139,8 @@ template <class Multiply>
 /// Whether the op is best left to run as it is, which gives the bits of an ordinary weight.
 [[nodiscard]] inline bool runs_whole(const at::Tensor& matrix, const at::Tensor& addend) {
   const Offloaded& weight = weight_of(matrix);
-  if (weight.compute_dtype || weight.readable.is_packed() || may_multiply_in_ram(weight))
+  if (weight.compute_dtype || weight.readable.is_packed() || weight.shares ||
+      may_multiply_in_ram(weight))
     return false;
   std::int64_t streamed = 0;
   std::int64_t decoded = 0;
@@ -164,8 +166,11 @@ template <class Multiply>
 [[nodiscard]] inline at::Tensor multiply(const Product& product) {
   const c10::NoGradGuard no_grad;
   const auto& [left, right, addend, beta, alpha] = product;
-  const bool on_left =
-      is_placeholder(left) && (!is_placeholder(right) || left.numel() > right.numel());
+  // Shares come first, since whether another weight is a placeholder may differ between ranks.
+  const auto priority = [](const at::Tensor& operand) {
+    return std::tuple(has_shares(operand), is_placeholder(operand), operand.numel());
+  };
+  const bool on_left = is_placeholder(left) && priority(left) > priority(right);
   const at::Tensor& weight = on_left ? left : right;
   const at::Tensor& other = on_left ? right : left;
   if (!is_placeholder(weight) || weight.dim() != 2 || weight.numel() == 0 || other.dim() == 0 ||
@@ -183,7 +188,9 @@ template <class Multiply>
   }
   if (needs_fp32(matrix, alpha)) matrix = cast_weight(matrix, at::kFloat);
   const at::Tensor input = with_values(other).to_dense().to(weight.device(), matrix.scalar_type());
-  at::Tensor result = multiply_by_weight(flips ? input.mT() : input, matrix);
+  const at::Tensor rows = flips ? input.mT() : input;
+  at::Tensor result = has_shares(matrix) ? multiply_together(rows, matrix, multiply_by_weight)
+                                         : multiply_by_weight(rows, matrix);
   if (flips) result = result.mT().contiguous();
   // A factor of 0 hides even a NaN.
   if (!alpha.equal(1)) alpha.equal(0) ? result.zero_() : result.mul_(alpha);

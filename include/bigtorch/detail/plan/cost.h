@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "bigtorch/detail/plan/footprint.h"
+#include "bigtorch/detail/weight/shares.h"
 #include "bigtorch/module/tree.h"
 #include "bigtorch/placement.h"
 
@@ -43,6 +44,8 @@ struct WeightCost {
   bool follows_use = false;
   /// Whether its place in the plan is only where it starts, since it can be read again from a file.
   bool is_movable = false;
+  /// If this is set, the sizes above are those of this rank's share. See Note [Shares].
+  SharesPtr shares{};
 };
 
 /// The node under an "experts" module that holds this tensor, or -1.
@@ -115,7 +118,9 @@ void for_each_companion(const ModuleTree& tree, int tensor, const Visit& visit) 
                                         const StoredWeight* stored, bool on_accelerator,
                                         const std::vector<std::string>& expert_modules) {
   const auto& node = tree[tensor];
-  WeightCost cost{.node = tensor, .module = node.parent, .bytes = node.bytes()};
+  WeightCost cost{.node = tensor,
+                  .module = node.parent,
+                  .bytes = stored != nullptr ? stored->bytes() : node.bytes()};
   if (cost.bytes == 0) return cost;
   const auto group = tree.group(tensor);
   const bool lookup = std::all_of(group.begin(), group.end(), [&](int i) {
@@ -142,6 +147,22 @@ void for_each_companion(const ModuleTree& tree, int tensor, const Visit& visit) 
   cost.divisible = node.sizes.size() == 2 && !goes_with_all_siblings(tree, tensor);
   if (cost.by_row) cost.need = slice;
   cost.least = cost.divisible ? std::min(slice, cost.need) : cost.need;
+  return cost;
+}
+
+/// From the cost of a whole weight to that of this rank's share of it.
+[[nodiscard]] inline WeightCost cost_of_share(WeightCost cost, const SharesPtr& shares,
+                                              bool on_accelerator) {
+  const std::int64_t companions = cost.by_row ? 0 : cost.need - cost.whole;
+  cost.whole = cost.need = 0;
+  for (const RowRange& rows : shares->own) {
+    const std::int64_t bytes = footprint(shares->stored, rows, on_accelerator);
+    cost.whole += bytes;
+    cost.need = std::max(cost.need, bytes + companions);
+  }
+  cost.bytes = on_accelerator ? cost.whole : shares->own_bytes();
+  cost.least = std::min(cost.least, cost.need);
+  cost.shares = shares;
   return cost;
 }
 

@@ -14,7 +14,7 @@ namespace bigtorch::detail {
 inline void leave_out_small(Costs& resident, const ModuleTree& tree, std::int64_t limit) {
   for (const bool only_vectors : {false, true}) {
     const auto is_small = [&](const WeightCost& cost) {
-      return cost.bytes <= kSmallBytes && cost.use != Use::kExpert &&
+      return cost.bytes <= kSmallBytes && cost.use != Use::kExpert && !cost.shares &&
              (!only_vectors || tree[cost.node].sizes.size() < 2);
     };
     if (bytes_where(resident, is_small) > limit) continue;
@@ -55,6 +55,18 @@ inline void make_movable(Residency& plan, const ModuleTree& tree, Costs free_to_
     plan.layouts[place].residents += bytes;
     if (shares_pool) plan.put(tree, cost.node, Placement::disk());
   }
+}
+
+/// For a map or one of accelerate's strategies. The ranks' shares are kept as resident rows of
+/// streamed weights, and so must be movable. All else stays where it was put.
+inline void make_shares_movable(Residency& plan, const ModuleTree& tree, Costs free_to_move,
+                                bool shares_pool) {
+  std::erase_if(free_to_move, [&](const WeightCost& cost) {
+    return !cost.shares || plan.placement[cost.node].is_disk();
+  });
+  if (free_to_move.empty()) return;
+  make_movable(plan, tree, std::move(free_to_move), shares_pool);
+  for (WeightCost& cost : plan.streamed) cost.follows_use = cost.is_movable;
 }
 
 /// For cpu_offload and disk_offload into a shared pool.

@@ -46,6 +46,7 @@ class ResidencyPlanner {
         request_(std::move(request)),
         budgets_(request_.max_memory) {
     for (const int owner : tree_.owners()) note_buffers_for(owner);
+    size_window_for_shares();
   }
 
   [[nodiscard]] Residency plan() {
@@ -66,8 +67,11 @@ class ResidencyPlanner {
     }
     const bool is_auto =
         !request_.device_map.map() && request_.device_map.strategy() == Strategy::kAuto;
-    if (is_auto && (request_.shares_pool || !result.streamed.empty())) {
+    const bool has_shares = window_for_shares_ > 0;
+    if (is_auto && (request_.shares_pool || !result.streamed.empty() || has_shares)) {
       make_movable(result, tree_, free_to_move(result), request_.shares_pool);
+    } else if (has_shares) {
+      make_shares_movable(result, tree_, free_to_move(result), request_.shares_pool);
     } else if (request_.follows_use) {
       let_offloaded_stay(result);
     }
@@ -75,7 +79,7 @@ class ResidencyPlanner {
       Demand& demand = result.demands[cost.device];
       demand.streamed.push_back(cost);
       demand.follows_use = cost.follows_use;
-      demand.min_window = request_.min_window;
+      demand.min_window = std::max(request_.min_window, window_for_shares_);
     }
     return result;
   }
@@ -91,8 +95,8 @@ class ResidencyPlanner {
       const WeightCost each = cost(owner, place.is_accelerator() ? place : plan.main);
       const bool has_file = weights_[owner].in_file || place.is_disk() ||
                             (request_.shares_pool && request_.can_spill);
-      if (!each.fixed && has_file && (request_.shares_pool || each.device == plan.main))
-        result.push_back(each);
+      const bool has_window = request_.shares_pool || each.device == plan.main;
+      if (!each.fixed && (each.shares || (has_file && has_window))) result.push_back(each);
     }
     return result;
   }
@@ -108,6 +112,8 @@ class ResidencyPlanner {
     const PendingWeight& weight = weights_[owner];
     WeightCost cost = cost_of(tree_, owner, weight.stored.get(), device.is_accelerator(),
                               request_.expert_modules);
+    if (weight.keeps_only_share())
+      cost = cost_of_share(cost, weight.shares, device.is_accelerator());
     if (weight.mapped && device.is_cpu()) cost.bytes = 0;
     cost.fixed = cost.bytes == 0 || weight.fixed;
     cost.device = device;
@@ -132,6 +138,19 @@ class ResidencyPlanner {
     scratch_ = std::max({scratch_, need, request_.min_window});
   }
 
+  /// An op other than a product may ask for rows of other ranks, so each device that computes has a
+  /// small window even if all else is resident. It takes over the part of `min_window`.
+  void size_window_for_shares() {
+    const std::int64_t most = std::min(kDecodedBlockBytes, tightest_budget(budgets_) / 32);
+    for (const int owner : tree_.owners()) {
+      if (!weights_[owner].keeps_only_share()) continue;
+      const WeightCost share = cost(owner, 0);
+      window_for_shares_ = std::max(
+          {window_for_shares_, share.least, request_.min_window, std::min(4 * share.need, most)});
+    }
+    if (window_for_shares_ > 0) request_.min_window = 0;
+  }
+
   [[nodiscard]] std::int64_t staging_each() const {
     std::int64_t largest = 0;
     for (const auto& node : tree_.nodes()) largest = std::max(largest, node.bytes());
@@ -143,14 +162,14 @@ class ResidencyPlanner {
     return stages_ || (device.is_cpu() && uses_accelerator);
   }
 
-  [[nodiscard]] std::int64_t scratch_on(Placement device, bool uses_accelerator) const {
-    return device.is_accelerator() || !uses_accelerator ? scratch_ : 0;
+  [[nodiscard]] static bool computes_on(Placement device, bool uses_accelerator) {
+    return device.is_accelerator() || !uses_accelerator;
   }
 
-  /// What a device needs beside weights and the window.
+  /// What a device needs beside weights and the window for the streamed ones.
   [[nodiscard]] std::int64_t overhead(Placement device, bool uses_accelerator) const {
     return (stages_on(device, uses_accelerator) ? staging_ * kReaders : 0) +
-           scratch_on(device, uses_accelerator);
+           (computes_on(device, uses_accelerator) ? scratch_ + window_for_shares_ : 0);
   }
 
   /// Counts the bytes on each device, and sizes the window in the room that is left.
@@ -185,7 +204,8 @@ class ResidencyPlanner {
   void add_working_memory(Residency& plan, bool uses_accelerator) const {
     for (auto& [device, bytes] : plan.bytes) {
       if (device.is_disk()) continue;
-      const std::int64_t scratch = scratch_on(device, uses_accelerator);
+      const bool computes = computes_on(device, uses_accelerator);
+      const std::int64_t scratch = computes ? scratch_ : 0;
       plan.demands[device] = {bytes, scratch, stages_on(device, uses_accelerator)};
       bytes += overhead(device, uses_accelerator);
       Layout& layout = plan.layouts[device];
@@ -195,6 +215,7 @@ class ResidencyPlanner {
         plan.window = std::max({std::min(range.ample, room), range.least, request_.min_window});
         bytes += layout.window = plan.window;
       }
+      layout.window += computes ? window_for_shares_ : 0;
       layout.scratch = budget(device) - bytes + scratch;
     }
     plan.budgets = budgets_;
@@ -279,6 +300,7 @@ class ResidencyPlanner {
   bool stages_ = false;
   /// The most that an op needs to decode its weights.
   std::int64_t scratch_ = 0;
+  std::int64_t window_for_shares_ = 0;
 };
 
 }  // namespace bigtorch::detail

@@ -6,6 +6,7 @@
 #include "bigtorch/detail/weight/decoded_source.h"
 #include "bigtorch/detail/weight/hollow.h"
 #include "bigtorch/detail/weight/layout.h"
+#include "bigtorch/detail/weight/shares.h"
 
 namespace bigtorch::detail {
 
@@ -27,6 +28,8 @@ struct PendingWeight {
   bool mapped = false;
   /// Whether it may not be streamed.
   bool fixed = false;
+  /// Null unless ranks multiply it together.
+  SharesPtr shares{};
 
   [[nodiscard]] static PendingWeight of(StoredWeight weight) {
     PendingWeight pending{.dtype = weight.dtype, .in_file = weight.is_in_file()};
@@ -36,6 +39,14 @@ struct PendingWeight {
 
   /// Whether it needs decoding at each use, even when it is resident.
   [[nodiscard]] bool is_encoded() const { return stored && (compute_dtype || stored->codec); }
+
+  /// Whether this rank need keep only its share, since it can get the other rows again.
+  [[nodiscard]] bool keeps_only_share() const { return shares && (in_file || is_quantized_here); }
+
+  /// The size of what is kept of it, if it has data.
+  [[nodiscard]] std::int64_t kept_bytes() const {
+    return keeps_only_share() ? shares->own_bytes() : stored->bytes();
+  }
 
   [[nodiscard]] at::ScalarType visible_dtype() const { return compute_dtype.value_or(dtype); }
 
