@@ -27,17 +27,21 @@ class Config {
   Config(nlohmann::json json, std::string origin)
       : Config(std::make_shared<const nlohmann::json>(std::move(json)), std::move(origin)) {}
 
-  static Config read(const std::filesystem::path& path) {
+  static Config parse(const std::string& text, const std::string& origin) {
     try {
-      auto json = nlohmann::json::parse(bigtorch::read_text_file(path));
-      if (!json.is_object()) throw std::runtime_error(path.string() + " is not a JSON object");
+      auto json = nlohmann::json::parse(text);
+      if (!json.is_object()) throw std::runtime_error(origin + " is not a JSON object");
       // Copying and printing JSON recurse.
       if (!is_shallow(json, 32))
-        throw std::runtime_error(path.string() + " nests more than 32 levels deep");
-      return {std::move(json), path};
+        throw std::runtime_error(origin + " nests more than 32 levels deep");
+      return {std::move(json), origin};
     } catch (const nlohmann::json::exception& error) {
-      throw std::runtime_error(path.string() + " is not valid JSON: " + error.what());
+      throw std::runtime_error(origin + " is not valid JSON: " + error.what());
     }
+  }
+
+  static Config read(const std::filesystem::path& path) {
+    return parse(bigtorch::read_text_file(path), path);
   }
 
   /// Nothing if the folder has no such file. A dangling link is an error.

@@ -32,8 +32,7 @@ TokenizerClass tokenizer_class(const Config& settings, const Config& model_confi
 
 /// Adds the entries of added_tokens_decoder, or else of added_tokens.json, in the order of their
 /// ids.
-void add_numbered_tokens(const std::filesystem::path& folder, const Config& settings,
-                         Tokenizer& tokenizer) {
+void add_numbered_tokens(const ConfigFiles& files, const Config& settings, Tokenizer& tokenizer) {
   std::multimap<std::int64_t, Config> entries;
   if (settings.has("added_tokens_decoder")) {
     for (auto [key, entry] : settings.get<nlohmann::json::object_t>("added_tokens_decoder")) {
@@ -44,7 +43,7 @@ void add_numbered_tokens(const std::filesystem::path& folder, const Config& sett
       entry["id"] = id;
       entries.emplace(id, settings.within(entry));
     }
-  } else if (const auto file = Config::read_if_there(folder / "added_tokens.json")) {
+  } else if (const auto file = files.find("added_tokens.json")) {
     for (const std::string& text : file->unread()) {
       const auto id = file->get<std::int64_t>(text);
       if (!tokenizer.is_added(text))
@@ -64,7 +63,7 @@ Config special_entry(const Config& value) {
 
 /// tokenizer_config.json over the class's defaults, and under special_tokens_map.json where
 /// transformers still reads that.
-Config special_token_settings(const std::filesystem::path& folder, const Config& settings,
+Config special_token_settings(const ConfigFiles& files, const Config& settings,
                               TokenizerClass type) {
   nlohmann::json merged = nlohmann::json::object();
   if (type != TokenizerClass::kPlain) {
@@ -73,8 +72,7 @@ Config special_token_settings(const std::filesystem::path& folder, const Config&
   }
   merged.update(settings.json());
   if (!settings.has("added_tokens_decoder")) {
-    if (const auto map = Config::read_if_there(folder / "special_tokens_map.json"))
-      merged.update(map->json());
+    if (const auto map = files.find("special_tokens_map.json")) merged.update(map->json());
   }
   return settings.within(merged);
 }
@@ -121,10 +119,10 @@ void report_other_settings(const Config& settings, const Tokenizer& tokenizer) {
 
 }  // namespace
 
-Tokenizer read_folder_tokenizer(const std::filesystem::path& folder, const Config& model_config) {
-  const auto path = folder / "tokenizer_config.json";
+Tokenizer read_folder_tokenizer(const ConfigFiles& files, const Config& model_config) {
+  const char* name = "tokenizer_config.json";
   const Config settings =
-      Config::read_if_there(path).value_or(Config(nlohmann::json::object(), path));
+      files.find(name).value_or(Config(nlohmann::json::object(), files.origin(name)));
   const TokenizerClass type = tokenizer_class(settings, model_config);
   std::optional<bool> add_prefix_space;
   if (type != TokenizerClass::kPlain && settings.has("add_prefix_space"))
@@ -133,9 +131,9 @@ Tokenizer read_folder_tokenizer(const std::filesystem::path& folder, const Confi
   if (settings.json().value("add_prefix_space", nlohmann::json()) == false)
     settings.ignore("add_prefix_space");
 
-  Tokenizer tokenizer(Config::read(folder / "tokenizer.json"), add_prefix_space);
-  add_numbered_tokens(folder, settings, tokenizer);
-  add_special_tokens(special_token_settings(folder, settings, type), tokenizer);
+  Tokenizer tokenizer(files.read("tokenizer.json"), add_prefix_space);
+  add_numbered_tokens(files, settings, tokenizer);
+  add_special_tokens(special_token_settings(files, settings, type), tokenizer);
   report_other_settings(settings, tokenizer);
   return tokenizer;
 }

@@ -194,6 +194,9 @@ GreedyRules gguf_rules(const Config& metadata) {
 
 ModelFiles open_gguf(const std::filesystem::path& path) {
   const bigtorch::Checkpoint checkpoint(path);
+  const auto* architecture = checkpoint.gguf().find<std::string>("general.architecture");
+  if (architecture != nullptr && *architecture == cli::kTransformersArchitecture)
+    return open_transformers(path, ConfigFiles(checkpoint.path(), checkpoint.gguf()));
   nlohmann::json values = nlohmann::json::object();
   for (const auto& entry : checkpoint.gguf().values())
     std::visit([&](const auto& value) { values[entry.first] = value; }, entry.second);

@@ -6,6 +6,7 @@
 
 #include <iomanip>
 
+#include "cli/location.h"
 #include "cli/terminal.h"
 #include "measure.h"
 #include "model_files.h"
@@ -26,6 +27,7 @@ struct ModelArguments {
 
 struct Arguments {
   ModelArguments model;
+  bigtorch::CheckpointOptions location;
   ModelArguments draft;
   std::vector<std::string> prompts;
   std::vector<Tokens> token_ids;
@@ -165,7 +167,7 @@ void run(Arguments& arguments) {
   // cuDNN's attention makes a new plan for each length of the text, which takes longer than a
   // token.
   at::globalContext().setSDPUseCuDNN(false);
-  const ModelFiles files = open_model(arguments.model.name);
+  const ModelFiles files = open_model(arguments.model.name, arguments.location);
   std::optional<Tokenizer> tokenizer;
   std::vector<Tokens> prompts = arguments.token_ids;
   if (prompts.empty()) {
@@ -247,6 +249,7 @@ void define(CLI::App& app, Arguments& arguments) {
   app.add_option("model", arguments.model.name,
                  "A Hugging Face folder, a model id in the local cache, or a GGUF file")
       ->required();
+  terminal::add_location_flags(app, arguments.location);
   app.add_option("--program", arguments.program,
                  "A .pt2 file from bigtorch_export.py, to run in place of the built-in model");
   define_input(app, arguments);

@@ -1,11 +1,12 @@
 #pragma once
 
+#include <bigtorch/checkpoint/checkpoint.h>
 #include <bigtorch/offload/load_options.h>
 
 #include <filesystem>
 #include <functional>
 
-#include "config.h"
+#include "config_files.h"
 #include "greedy.h"
 #include "tokenizer.h"
 
@@ -25,12 +26,17 @@ struct ModelFiles {
 };
 
 /// A folder, a model id in the local Hugging Face cache, or a GGUF file. Throws for a setting that
-/// would change the tokens and is not implemented.
-ModelFiles open_model(const std::filesystem::path& name);
+/// would change the tokens and is not implemented. Of the options it uses `variant`, `revision` and
+/// `subfolder`.
+ModelFiles open_model(const std::filesystem::path& name,
+                      const bigtorch::CheckpointOptions& options = {});
+
+/// A model that config.json describes, whose weights are at `path`.
+ModelFiles open_transformers(const std::filesystem::path& path, const ConfigFiles& files);
 
 ModelFiles open_gguf(const std::filesystem::path& path);
 
 /// tokenizer.json, with what tokenizer_config.json and its older companions add to it.
-Tokenizer read_folder_tokenizer(const std::filesystem::path& folder, const Config& model_config);
+Tokenizer read_folder_tokenizer(const ConfigFiles& files, const Config& model_config);
 
 }  // namespace generate

@@ -1,8 +1,8 @@
 // bigtorch: inspect, plan for and convert checkpoints.
 
-#include <bigtorch/checkpoint/save.h>
-
+#include "convert.h"
 #include "inspect.h"
+#include "location.h"
 #include "plan.h"
 #include "run.h"
 
@@ -11,58 +11,40 @@ namespace {
 
 struct Arguments {
   std::string path;
-  std::optional<std::string> key;
-  bool allow_partial = false;
-  bool keep_codes = false;
+  bigtorch::CheckpointOptions options;
   bool json = false;
   std::string max_memory;
   std::string program;
-  std::string out;
   std::string dtype;
-  std::string quantize;
-  std::string max_shard_size = "5GB";
+  ConvertArguments convert;
 
-  [[nodiscard]] bigtorch::Checkpoint open() const {
-    // A GGUF file that is rewritten as one must keep its names.
-    return bigtorch::Checkpoint(path, {.key = key,
-                                       .keep_gguf_names = !quantize.empty(),
-                                       .allow_partial = allow_partial,
-                                       .keep_codes = keep_codes});
-  }
+  [[nodiscard]] bigtorch::Checkpoint open() const { return bigtorch::Checkpoint(path, options); }
 };
 
-void convert(const Arguments& arguments) {
-  bigtorch::SaveOptions options{.max_shard_size = arguments.max_shard_size,
-                                .progress = terminal::progress_bar("writing")};
-  if (!arguments.dtype.empty()) options.dtype = bigtorch::parse_dtype(arguments.dtype);
-  const bigtorch::Checkpoint checkpoint = arguments.open();
-  std::filesystem::path out = arguments.out;
-  if (arguments.quantize.empty()) {
-    if (out.extension() == ".gguf")
-      throw bigtorch::Error("a GGUF file is written only with --quantize");
-    bigtorch::save_tensors(checkpoint.tensors(), out, options);
-  } else {
-    if (out.extension() != ".gguf") out /= "model.gguf";
-    bigtorch::save_gguf(checkpoint.tensors(), out,
-                        {arguments.quantize, checkpoint.gguf(), options.progress});
-  }
-  std::cout << "wrote " << checkpoint.tensors().size() << " tensors to "
-            << bigtorch::printable(out.string()) << '\n';
-  const auto is_packed = [](const auto& item) {
-    return bigtorch::packing_of(item.second).has_value();
-  };
-  const auto decoded = std::ranges::count_if(checkpoint.tensors(), is_packed);
-  if (decoded > 0 && arguments.quantize.empty() && checkpoint.gguf().empty()) {
-    std::cout << "quantised weights written as their values: " << decoded
-              << " (--keep-codes copies their codes and scales instead)\n";
-  }
-  print_left_out(checkpoint);
+/// A command that takes a checkpoint.
+CLI::App* add_command(CLI::App& app, const char* name, const char* description,
+                      Arguments& arguments) {
+  bigtorch::CheckpointOptions& options = arguments.options;
+  CLI::App* sub = app.add_subcommand(name, description);
+  sub->add_option("path", arguments.path,
+                  "A file, an index, a folder, or a model id in the local cache")
+      ->required();
+  terminal::add_location_flags(*sub, options);
+  // Bound to the optional itself, an empty key would count as none.
+  sub->add_option_function<std::string>(
+      "--key", [&options](const std::string& key) { options.key = key; },
+      "The entry of a nested checkpoint that holds the weights");
+  sub->add_flag("--allow-partial", options.allow_partial, "Take one shard without the others");
+  sub->add_flag("--keep-codes", options.keep_codes,
+                "Take a quantised weight's codes and scales, not its values");
+  return sub;
 }
 
 void show_plan(const Arguments& arguments) {
   const auto show = arguments.json ? plan_as_json : plan;
   bigtorch::LoadOptions options{.max_memory = bigtorch::parse_max_memory(arguments.max_memory),
-                                .key = arguments.key};
+                                .key = arguments.options.key};
+  terminal::copy_location(arguments.options, options);
   if (!arguments.dtype.empty()) options.dtype = bigtorch::parse_dtype(arguments.dtype);
   if (!arguments.program.empty())
     return show(bigtorch::preview_load(bigtorch::ExportedModule(arguments.program), arguments.path,
@@ -79,30 +61,15 @@ void show_plan(const Arguments& arguments) {
 
 void define(CLI::App& app, Arguments& arguments) {
   app.description("Inspect, plan for and convert checkpoints.")->require_subcommand(1);
-  const auto command = [&](const char* name, const char* description) {
-    CLI::App* sub = app.add_subcommand(name, description);
-    sub->add_option("path", arguments.path,
-                    "A file, an index, a folder, or a model id in the local cache")
-        ->required();
-    // Bound to the optional itself, an empty key would count as none.
-    sub->add_option_function<std::string>(
-        "--key", [&arguments](const std::string& key) { arguments.key = key; },
-        "The entry of a nested file that holds the weights");
-    sub->add_flag("--allow-partial", arguments.allow_partial, "Take one shard without the others");
-    sub->add_flag("--keep-codes", arguments.keep_codes,
-                  "Take a quantised weight's codes and scales, not its values");
-    return sub;
-  };
-
-  CLI::App* sub = command("inspect", "Show sizes, dtypes and shards");
+  CLI::App* sub = add_command(app, "inspect", "Show sizes, dtypes and shards", arguments);
   sub->add_flag("--json", arguments.json);
   sub->callback([&] {
     // Looking at one shard is harmless, and the output says that it is one.
-    arguments.allow_partial = true;
+    arguments.options.allow_partial = true;
     (arguments.json ? inspect_as_json : inspect)(arguments.open());
   });
 
-  sub = command("plan", "Show what would go where");
+  sub = add_command(app, "plan", "Show what would go where", arguments);
   sub->add_option("--max-memory", arguments.max_memory,
                   "As in 0=10GiB,cpu=2GB. Default: what is free");
   CLI::Option* program = sub->add_option("--program", arguments.program,
@@ -112,13 +79,21 @@ void define(CLI::App& app, Arguments& arguments) {
   sub->add_flag("--json", arguments.json);
   sub->callback([&] { show_plan(arguments); });
 
-  sub = command("convert", "Rewrite as safetensors, or quantise into a GGUF file");
-  sub->add_option("out", arguments.out, "A folder, or with --quantize a .gguf file")->required();
-  sub->add_option("--quantize", arguments.quantize, "q8_0 or q4_k")
-      ->excludes(sub->add_option("--dtype", arguments.dtype, "For floating-point tensors"))
-      ->excludes(
-          sub->add_option("--max-shard-size", arguments.max_shard_size)->capture_default_str());
-  sub->callback([&] { convert(arguments); });
+  sub = add_command(app, "convert", "Rewrite as safetensors, or quantise into a GGUF file",
+                    arguments);
+  sub->add_option("out", arguments.convert.out, "A folder, or with --quantize a .gguf file")
+      ->required();
+  sub->add_option("--quantize", arguments.convert.quantize, "q8_0 or q4_k")
+      ->excludes(sub->add_option("--dtype", arguments.convert.dtype, "For floating-point tensors"))
+      ->excludes(sub->add_option("--max-shard-size", arguments.convert.max_shard_size)
+                     ->capture_default_str());
+  sub->callback([&] {
+    // A GGUF file that is rewritten as one must keep its names.
+    arguments.options.keep_gguf_names = !arguments.convert.quantize.empty();
+    const bigtorch::Checkpoint checkpoint = arguments.open();
+    convert(checkpoint, bigtorch::resolve_model_path(arguments.path, arguments.options),
+            arguments.convert);
+  });
 
   define_run(app);
 }

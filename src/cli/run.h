@@ -4,6 +4,7 @@
 #include <bigtorch/exported.h>
 #include <bigtorch/load.h>
 
+#include "location.h"
 #include "terminal.h"
 
 namespace cli {
@@ -13,6 +14,7 @@ struct RunArguments {
   std::string inputs;
   std::string outputs;
   std::string weights;
+  bigtorch::CheckpointOptions location;
   std::string method;
   std::string max_memory;
   std::string dtype;
@@ -27,6 +29,7 @@ inline void run(const RunArguments& arguments) {
   bigtorch::LoadOptions options{.max_memory = bigtorch::parse_max_memory(arguments.max_memory),
                                 .offload_folder = arguments.offload_folder,
                                 .progress = terminal::progress_bar("loading")};
+  terminal::copy_location(arguments.location, options);
   if (!arguments.dtype.empty()) options.dtype = bigtorch::parse_dtype(arguments.dtype);
   const std::string weights = arguments.weights.empty() ? arguments.program : arguments.weights;
   bigtorch::load_checkpoint_and_dispatch(model, weights, options);
@@ -49,6 +52,7 @@ inline void define_run(CLI::App& app) {
       ->required();
   sub->add_option("--outputs", arguments->outputs, "The safetensors file to write")->required();
   sub->add_option("--weights", arguments->weights, "Any checkpoint. Default: the archive's own");
+  terminal::add_location_flags(*sub, arguments->location);
   sub->add_option("--method", arguments->method, "For an archive of several programs");
   sub->add_option("--max-memory", arguments->max_memory,
                   "As in 0=10GiB,cpu=2GB. Default: what is free");

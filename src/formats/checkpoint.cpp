@@ -4,7 +4,10 @@
 
 #include "bigtorch/detail/io/unreadable.h"
 #include "formats/composite.h"
+#include "formats/distributed.h"
+#include "formats/folder.h"
 #include "formats/gguf.h"
+#include "formats/locate.h"
 #include "formats/nested.h"
 #include "formats/partial.h"
 #include "formats/shards.h"
@@ -43,15 +46,7 @@ class UserSource final : public ByteSource {
   std::int64_t size_;
 };
 
-OpenedCheckpoint open_one_file(const FilePtr& file, const CheckpointOptions& options) {
-  OpenedCheckpoint opened{.path = file->name()};
-  if (is_gguf_file(*file)) {
-    opened.contents = read_gguf(file, options, opened.shards);
-  } else {
-    opened.contents = read_weights_file(file, options);
-    opened.shards.push_back({opened.path, opened.contents.format, file->size()});
-  }
-  refuse_distributed(opened.path, opened.contents, /*is_indexed=*/false);
+OpenedCheckpoint narrowed_to_key(OpenedCheckpoint opened, const CheckpointOptions& options) {
   if (!options.key) return opened;
   // Scales may lie in another entry than their codes.
   opened.contents.tensors = mark_composite_weights(std::move(opened.contents.tensors));
@@ -59,8 +54,21 @@ OpenedCheckpoint open_one_file(const FilePtr& file, const CheckpointOptions& opt
   return opened;
 }
 
+OpenedCheckpoint open_one_file(const FilePtr& file, const CheckpointOptions& options) {
+  OpenedCheckpoint opened{.path = file->name()};
+  if (is_gguf_file(*file)) {
+    opened.contents = read_gguf(file, options, opened.shards);
+  } else {
+    opened.contents = read_whole_tensors(file, options, /*is_indexed=*/false);
+    opened.shards.push_back({opened.path, opened.contents.format, file->size()});
+  }
+  return narrowed_to_key(std::move(opened), options);
+}
+
 OpenedCheckpoint open_sources(const std::vector<FilePtr>& sources,
                               const CheckpointOptions& options) {
+  if (!options.variant.empty() || !options.revision.empty() || !options.subfolder.empty())
+    fail<CheckpointError>("a variant, a revision or a subfolder means nothing for byte sources");
   std::vector<FilePtr> files;
   for (const FilePtr& source : sources) {
     if (!source) fail<CheckpointError>("a source of the checkpoint is null");
@@ -80,16 +88,8 @@ OpenedCheckpoint open_sources(const std::vector<FilePtr>& sources,
                         opened.missing_part, ". ", advice);
 }
 
-OpenedCheckpoint open_path(const std::filesystem::path& named, const CheckpointOptions& options) {
-  std::filesystem::path path = resolve_model_path(named);
-  std::error_code ignored;
-  const bool is_folder = std::filesystem::is_directory(path, ignored);
-  if (is_folder) {
-    path = choose_in_folder(path);
-    // A file of the standard name may be only one of the shards in the folder's index.
-    const std::string index = path.extension() == ".json" ? "" : index_that_lists(path);
-    if (!index.empty()) path.replace_filename(index);
-  }
+OpenedCheckpoint open_file_or_index(const std::filesystem::path& path,
+                                    const CheckpointOptions& options) {
   const auto file = std::make_shared<const File>(path);
   if (is_json_file(*file)) {
     OpenedCheckpoint opened = open_index(path, options);
@@ -98,9 +98,37 @@ OpenedCheckpoint open_path(const std::filesystem::path& named, const CheckpointO
   }
   OpenedCheckpoint opened = open_one_file(file, options);
   if (opened.shards.size() == 1) opened.missing_part = shards_missing_beside(opened.shards[0]);
+  return opened;
+}
+
+OpenedCheckpoint open_folder(const std::filesystem::path& folder,
+                             const CheckpointOptions& options) {
+  const std::filesystem::path path = choose_in_folder(folder, options.variant);
+  OpenedCheckpoint opened = path == folder
+                                ? narrowed_to_key(open_distributed(folder, options), options)
+                                : open_file_or_index(path, options);
   // Whoever names a folder means the whole model.
-  if (is_folder && !opened.missing_part.empty())
+  if (!opened.missing_part.empty() && path.extension() != ".json")
     fail_for_part(opened, "Download the other shards and their index.");
+  if (is_there(folder / "adapter_config.json"))
+    opened.contents.left_out.emplace_back("the adapter that adapter_config.json describes");
+  return opened;
+}
+
+OpenedCheckpoint open_path(const std::filesystem::path& named, const CheckpointOptions& options) {
+  const std::filesystem::path path = resolve_model_path(named, options);
+  const std::filesystem::path folder = is_folder(path) ? path : path.parent_path();
+  OpenedCheckpoint opened;
+  if (folder == path) {
+    opened = open_folder(folder, options);
+  } else if (!options.variant.empty()) {
+    fail<CheckpointError>(path.string(), " is a file, and only a folder has variants");
+  } else if (path.filename() == ".metadata") {
+    opened = narrowed_to_key(open_distributed(folder.empty() ? "." : folder, options), options);
+  } else {
+    opened = open_file_or_index(path, options);
+  }
+  opened.config_file = folder / "config.json";
   return opened;
 }
 
@@ -112,7 +140,6 @@ OpenedCheckpoint open_checkpoint(const CheckpointLocation& location,
     fail<CheckpointError>("no checkpoint was given: the path or the list of sources is empty");
   OpenedCheckpoint opened = location.sources().empty() ? open_path(location.path(), options)
                                                        : open_sources(location.sources(), options);
-  if (location.sources().empty()) opened.config_file = opened.path.parent_path() / "config.json";
   FileContents& contents = opened.contents;
   // The codes of a weight may lie in one shard, and its scale in the next.
   contents.tensors = mark_composite_weights(std::move(contents.tensors));
@@ -128,7 +155,13 @@ Checkpoint::Checkpoint(const CheckpointLocation& location, const CheckpointOptio
     detail::fail_for_part(
         opened, "Name the whole checkpoint, or take this part with the option 'allow_partial'.");
   }
+  if (!opened.doubt.empty() && !options.allow_partial) {
+    detail::fail<CheckpointError>(opened.path.string(),
+                                  " may be only a part of a checkpoint: ", opened.doubt,
+                                  ". If none is missing, take it with the option 'allow_partial'.");
+  }
   detail::FileContents& contents = opened.contents;
+  if (!opened.doubt.empty()) contents.left_out.emplace_back("the chunks of any further ranks");
   if (!contents.entries.empty()) contents = detail::select_entry(contents, {}, opened.path);
   for (const auto& [name, tensor] : contents.tensors) detail::require_readable(tensor);
   if (!options.keep_codes && detail::may_be_quantised(contents.tensors))

@@ -29,6 +29,19 @@ LazyTensors mark_composite_weights(LazyTensors tensors) {
   return tensors;
 }
 
+LazyTensors with_changes(const LazyTensors& tensors, const TensorChanges& changes) {
+  LazyTensors result;
+  for (const auto& [name, tensor] : tensors) {
+    const auto change = changes.find(name);
+    if (change == changes.end()) {
+      result.set(name, tensor);
+    } else if (const auto& replacement = change->second) {
+      result.set(replacement->first, replacement->second);
+    }
+  }
+  return result;
+}
+
 void refuse_to_save_bare_codes(const LazyTensors& tensors) {
   std::set<std::string> with_scales;
   for (const auto& weight : find_quantised_weights(tensors)) with_scales.insert(weight.name);

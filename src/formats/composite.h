@@ -2,10 +2,14 @@
 
 // Recognises the weights that a file stores as several tensors. See Note [Composite weights].
 
+#include <optional>
+#include <set>
+#include <unordered_map>
 #include <vector>
 
 #include "bigtorch/checkpoint/lazy_tensor.h"
 #include "bigtorch/module/tree.h"
+#include "formats/formats.h"
 
 namespace bigtorch::detail {
 
@@ -17,6 +21,32 @@ namespace bigtorch::detail {
 
 /// Marks the tensors of both kinds. A tensor that has a mark keeps it.
 [[nodiscard]] LazyTensors mark_composite_weights(LazyTensors tensors);
+
+/// The composite weights whose parts the model takes as they are stored.
+using KeptAsParts = std::set<const CompositeWeight*>;
+
+/// Whether decode_quantised has anything to look at.
+[[nodiscard]] bool may_be_quantised(const LazyTensors& tensors, const KeptAsParts& kept = {});
+
+/// `tensors`, which are from `opened`, with the values of each quantised weight in the place of its
+/// codes and scales. A weight that cannot be decoded stays as it is, and its mark says why. Throws
+/// CheckpointError for one that is damaged.
+[[nodiscard]] LazyTensors decode_quantised(const LazyTensors& tensors,
+                                           const OpenedCheckpoint& opened,
+                                           const KeptAsParts& kept = {});
+
+/// Whether compute_reparametrised has anything to look at.
+[[nodiscard]] bool has_reparametrised(const LazyTensors& tensors, const KeptAsParts& kept = {});
+
+/// The same as decode_quantised, for weights under weight_norm or pruning.
+[[nodiscard]] LazyTensors compute_reparametrised(const LazyTensors& tensors,
+                                                 const OpenedCheckpoint& opened,
+                                                 const KeptAsParts& kept);
+
+/// For a key, the entry that takes its place, or nothing if it goes.
+using TensorChanges = std::unordered_map<std::string, std::optional<LazyTensors::value_type>>;
+
+[[nodiscard]] LazyTensors with_changes(const LazyTensors& tensors, const TensorChanges& changes);
 
 /// Call before saving. Throws CheckpointError if rules have parted codes from their scales, since
 /// the new file would then pass for plain fp8.

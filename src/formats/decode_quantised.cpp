@@ -1,7 +1,5 @@
 // Puts the values of quantised weights in the place of their codes and scales.
 
-#include <unordered_map>
-
 #include "bigtorch/detail/core/names.h"
 #include "bigtorch/detail/load/composite.h"
 #include "formats/composite.h"
@@ -69,28 +67,19 @@ class QuantisedDecoder {
     }
   }
 
-  [[nodiscard]] LazyTensors result() const {
-    LazyTensors result;
-    for (const auto& [name, tensor] : tensors_) {
-      const auto change = changes_.find(name);
-      if (change == changes_.end()) {
-        result.set(name, tensor);
-      } else if (const auto& replacement = change->second) {
-        result.set(replacement->first, replacement->second);
-      }
-    }
-    return result;
-  }
+  [[nodiscard]] LazyTensors result() const { return with_changes(tensors_, changes_); }
 
  private:
   void mark_again(const std::vector<std::string>& keys, CompositeWeight weight) {
     const auto shared = std::make_shared<const CompositeWeight>(std::move(weight));
     for (std::size_t i = 0; i < keys.size(); ++i) {
       const LazyTensor& tensor = tensors_.at(keys[i]);
-      if (tensor.pieces().size() != 1) continue;
-      Piece piece = tensor.pieces()[0];
-      piece.part = {shared, i};
-      changes_[keys[i]].emplace(keys[i], LazyTensor(tensor.scalar_type(), std::move(piece)));
+      std::vector<Piece> pieces = tensor.pieces();
+      for (Piece& piece : pieces) piece.part = {shared, i};
+      changes_[keys[i]].emplace(
+          keys[i], LazyTensor::from_pieces(tensor.scalar_type(),
+                                           Shape(tensor.sizes().begin(), tensor.sizes().end()),
+                                           std::move(pieces)));
     }
   }
 
@@ -98,13 +87,12 @@ class QuantisedDecoder {
   const OpenedCheckpoint& opened_;
   std::string origin_;
   QuantisationConfig config_;
-  /// For a key of the file, the entry that takes its place, or nothing if it goes.
-  std::unordered_map<std::string, std::optional<LazyTensors::value_type>> changes_;
+  TensorChanges changes_;
 };
 
 }  // namespace
 
-bool may_be_quantised(const LazyTensors& tensors, const KeptAsCodes& kept) {
+bool may_be_quantised(const LazyTensors& tensors, const KeptAsParts& kept) {
   return std::any_of(tensors.begin(), tensors.end(), [&](const auto& item) {
     const CompositeWeight* weight = composite_of(item.second);
     return weight != nullptr
@@ -114,7 +102,7 @@ bool may_be_quantised(const LazyTensors& tensors, const KeptAsCodes& kept) {
 }
 
 LazyTensors decode_quantised(const LazyTensors& tensors, const OpenedCheckpoint& opened,
-                             const KeptAsCodes& kept) {
+                             const KeptAsParts& kept) {
   const Unintercepted plain;
   QuantisedDecoder decoder(tensors, opened);
   // The marks have the names of the whole file, of which these tensors may be one entry.

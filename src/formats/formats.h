@@ -1,11 +1,17 @@
 #pragma once
 
-// The readers of each file format. Each validates all that it returns, and throws CheckpointError.
+// Opening a checkpoint takes these steps, which checkpoint.cpp calls in order. Each validates all
+// that it returns, and throws CheckpointError.
+//
+//   From a name to a folder or file   hub_cache, locate
+//   From one file to its tensors      detect, then safetensors, gguf, torch_save or torch_tar
+//   From several files to one list    index and shards, or distributed and chunks; partial
+//   The entry that has the weights    nested
+//   Weights stored as several tensors composite, then decode_quantised or reparametrised
 
 #include <filesystem>
 #include <map>
 #include <memory>
-#include <set>
 #include <string>
 #include <vector>
 
@@ -19,14 +25,7 @@ inline constexpr std::size_t kMostDims = 64;
 /// A file on disk, or a source of the user's that stands for one.
 using FilePtr = std::shared_ptr<const ByteSource>;
 
-/// The files of a checkpoint that has very many are opened for each read, since a process may hold
-/// only about a thousand.
-[[nodiscard]] inline File::Hold hold_for_shards(std::size_t count) {
-  constexpr std::size_t kMostHeldFiles = 256;
-  return count <= kMostHeldFiles ? File::Hold::kIfDescriptorsAllow : File::Hold::kNever;
-}
-
-/// A top-level entry of a torch.save file that has tensors in it.
+/// A dict or other object, at the top of a nested checkpoint, that has tensors in it.
 struct NestedEntry {
   std::string name{};
   /// Its tensors' places in the file's list.
@@ -52,15 +51,21 @@ struct FileContents {
 [[nodiscard]] FileContents read_safetensors(const FilePtr& file);
 [[nodiscard]] FileContents read_torch_zip(const FilePtr& file, const CheckpointOptions& options);
 [[nodiscard]] FileContents read_torch_legacy(const FilePtr& file);
+[[nodiscard]] FileContents read_torch_tar(const FilePtr& file);
 
 /// Tells the format from the content, and calls its reader.
 [[nodiscard]] FileContents read_weights_file(const FilePtr& file, const CheckpointOptions& options);
+
+[[nodiscard]] bool is_safetensors_file(const ByteSource& file);
 
 /// GGUF is read apart from the others, since one file may lead to more.
 [[nodiscard]] bool is_gguf_file(const ByteSource& file);
 
 /// Whether the file is JSON text, as an index is.
 [[nodiscard]] bool is_json_file(const ByteSource& file);
+
+/// For a file that has text, such as a server's error, where weights or an index should be.
+[[noreturn]] void fail_for_text(const std::string& name, std::string_view text);
 
 /// All that a location holds, before a nested entry is chosen.
 struct OpenedCheckpoint {
@@ -69,52 +74,17 @@ struct OpenedCheckpoint {
   FileContents contents{};
   /// If this is only a part of a checkpoint, what it lacks, such as "2 of its 3 shards".
   std::string missing_part{};
+  /// If its files cannot show that it is whole, why not. Only a model's shapes can then show it.
+  std::string doubt{};
   /// Where its config.json would be. Empty for sources of the user's.
   std::filesystem::path config_file{};
-  /// The values of each weight that was decoded, so that nested entries that share it agree.
+  /// The values of each weight that was decoded or computed, so that nested entries that share it
+  /// agree.
   mutable std::map<const CompositeWeight*, LazyTensor> decoded{};
 };
-
-using KeptAsCodes = std::set<const CompositeWeight*>;
-
-/// Whether decode_quantised has anything to look at.
-[[nodiscard]] bool may_be_quantised(const LazyTensors& tensors, const KeptAsCodes& kept = {});
-
-/// `tensors`, which are from `opened`, with the values of each quantised weight in the place of its
-/// codes and scales. A weight that cannot be decoded stays as it is, and its mark says why. Throws
-/// CheckpointError for one that is damaged.
-[[nodiscard]] LazyTensors decode_quantised(const LazyTensors& tensors,
-                                           const OpenedCheckpoint& opened,
-                                           const KeptAsCodes& kept = {});
 
 /// Applies `options.key`, if it is given. Composite weights are marked.
 [[nodiscard]] OpenedCheckpoint open_checkpoint(const CheckpointLocation& location,
                                                const CheckpointOptions& options);
-
-/// One tensor of a shard index or of an offload folder's index.
-struct IndexEntry {
-  std::string name{};
-  /// Within the index's folder.
-  std::string file{};
-  /// Its name in that file. Empty for a raw file, which has this dtype and shape.
-  std::string key{};
-  at::ScalarType dtype = at::kFloat;
-  Shape sizes{};
-  /// Whether the file is a shard, all of whose tensors belong to the checkpoint.
-  bool is_shard = false;
-};
-
-[[nodiscard]] std::vector<IndexEntry> read_index(const std::filesystem::path& path);
-
-/// The files that an index names, or none if it cannot be read.
-[[nodiscard]] std::vector<std::string> indexed_shards(const std::filesystem::path& index);
-
-/// Whether a file name is like "model.safetensors.index.json", or "model.bin.index.fp16.json".
-[[nodiscard]] inline bool is_shard_index_name(const std::string& name) {
-  return name.ends_with(".json") && name.find(".index.") != std::string::npos;
-}
-
-/// The file or index that a folder stands for.
-[[nodiscard]] std::filesystem::path choose_in_folder(const std::filesystem::path& folder);
 
 }  // namespace bigtorch::detail

@@ -5,6 +5,7 @@
 
 #include <iomanip>
 
+#include "formats/folder.h"
 #include "formats/gguf_names.h"
 
 namespace bigtorch::detail {
@@ -36,9 +37,7 @@ GgufHeader join_gguf_parts(const std::string& stem, std::int64_t count,
   GgufHeader model;
   for (std::int64_t index = 0; index < count; ++index) {
     const std::string path = stem + gguf_part_suffix(index, count);
-    if (std::error_code error; !std::filesystem::exists(path, error) && !error)
-      fail<CheckpointError>(path, " is missing from a split model. Download it too.");
-    const auto file = std::make_shared<const File>(path, hold_for_shards(count));
+    const FilePtr file = open_listed_file(path, "another part of the split model", count);
     GgufHeader part = read_gguf_header(file);
     if (part.metadata.at<std::int64_t>("split.no") != index ||
         part.metadata.at<std::int64_t>("split.count") != count) {
@@ -70,9 +69,6 @@ FileContents read_gguf(const FilePtr& file, const CheckpointOptions& options,
     if (dynamic_cast<const File*>(file.get()) == nullptr)
       fail<CheckpointError>(file->name(),
                             " is a part of a split GGUF model, which must be opened by its path");
-    if (dynamic_cast<const File*>(file.get()) == nullptr)
-      fail<CheckpointError>(file->name(),
-                            " is a part of a split GGUF model, which opens only by its path");
     model = join_gguf_parts(gguf_stem(file->name(), model.metadata, *count), *count, shards);
   } else {
     shards.push_back({file->name(), "gguf", file->size()});

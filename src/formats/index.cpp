@@ -1,21 +1,21 @@
-// Shard indexes, as {"weight_map": {NAME: FILE}} or flat, and the index of accelerate's offload
-// folder.
+#include "formats/index.h"
 
+#include "bigtorch/detail/core/strings.h"
 #include "bigtorch/util/text_file.h"
+#include "formats/folder.h"
+#include "formats/locate.h"
 #include "formats/tensor_fields.h"
 #include "formats/writers.h"
 
 namespace bigtorch::detail {
 namespace {
 
-/// Judges the name as written, so that the hub cache's symlinks are fine.
-std::string confined(const std::string& name, const std::string& origin) {
-  const std::filesystem::path path(name);
-  const bool climbs = std::find(path.begin(), path.end(), "..") != path.end();
-  if (name.empty() || path.is_absolute() || climbs || name.find('\0') != std::string::npos) {
-    fail<CheckpointError>(origin, " names the file '", name, "', which is outside its folder");
-  }
-  return name;
+/// Whether a key of the flat JSON is one in which servers explain why a download failed.
+bool is_server_error(const std::string& key, const JsonValue& value,
+                     const std::filesystem::path& index) {
+  const std::string word = upper_case(key);
+  return (word == "ERROR" || word == "ERRORS" || word == "MESSAGE" || word == "DETAIL") &&
+         (value.text.empty() || !is_there(index.parent_path() / value.text));
 }
 
 IndexEntry offload_entry(const TensorFields& fields, const std::filesystem::path& index) {
@@ -49,12 +49,14 @@ std::vector<IndexEntry> read_index(const std::filesystem::path& path) {
                             value.kind == JsonValue::Kind::kObject);
     });
   }
+  if (!has_map && has_weights_extension(path)) fail_for_text(origin, json);
   std::vector<IndexEntry> entries;
   walk_tensors(
       json, origin, 1, [&](const JsonPath& keys) { return !has_map && keys[0] != "metadata"; },
       [&](const TensorFields& fields) { entries.push_back(offload_entry(fields, path)); },
       [&](const JsonPath& keys, const JsonValue& value) {
         if (has_map ? keys[0] != "weight_map" || keys.size() == 1 : keys[0] == "metadata") return;
+        if (!has_map && is_server_error(keys[0], value, path)) fail_for_text(origin, json);
         if (value.kind != JsonValue::Kind::kString || keys.back().empty()) {
           fail<CheckpointError>(origin, " is not a checkpoint index: '", keys.back(),
                                 "' names no file");

@@ -26,6 +26,10 @@ using JsonPath = std::vector<std::string>;
 void walk_json(std::string_view text, const std::string& origin,
                const std::function<void(const JsonPath&, const JsonValue&)>& visit);
 
+/// The whole tree of a config file, under the limits of walk_json. Python writes NaN and Infinity
+/// for floats, though they are not JSON, and they become null.
+[[nodiscard]] nlohmann::json parse_python_json(std::string_view text, const std::string& origin);
+
 /// Throws Error for a name that is not UTF-8.
 [[nodiscard]] std::string dump_json(const nlohmann::json& json, int indent = -1);
 

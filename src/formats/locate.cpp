@@ -1,102 +1,156 @@
-// From what a user names to the one file or index that is meant.
+// From a folder to the one file or index that is meant.
+
+#include "formats/locate.h"
 
 #include <algorithm>
-#include <cstdlib>
+#include <optional>
 
-#include "bigtorch/plan/budget.h"
 #include "bigtorch/util/text_file.h"
+#include "formats/distributed.h"
+#include "formats/folder.h"
 #include "formats/gguf.h"
+#include "formats/index.h"
+#include "formats/json.h"
 #include "formats/partial.h"
 
-namespace bigtorch {
-namespace detail {
+namespace bigtorch::detail {
 namespace {
 
-/// A dangling link counts, so that the error names it.
-bool is_there(const std::filesystem::path& path) {
-  std::error_code ignored;
-  return std::filesystem::exists(std::filesystem::symlink_status(path, ignored));
+/// transformers lets config.json name the weights, whatever else the folder holds.
+std::optional<std::filesystem::path> weights_named_by_config(const std::filesystem::path& folder) {
+  constexpr const char* kKey = "transformers_weights";
+  const std::filesystem::path config = folder / "config.json";
+  if (std::error_code ignored; !std::filesystem::is_regular_file(config, ignored)) return {};
+  const std::string json = read_text_file(config);
+  if (json.find(kKey) == std::string::npos) return {};
+  const nlohmann::json named = parse_python_json(json, config).value(kKey, nlohmann::json());
+  if (named.is_null()) return {};
+  if (!named.is_string()) fail<CheckpointError>(kKey, " in ", config.string(), " names no file");
+  const std::filesystem::path file =
+      folder / confined(named.get<std::string>(), text(kKey, " in ", config.string()));
+  if (!is_there(file) || is_folder(file))
+    fail<CheckpointError>(file.string(), " is missing, though ", kKey, " in config.json names it");
+  return file;
 }
 
-/// As huggingface_hub documents its environment variables.
-std::filesystem::path hub_cache() {
-  for (const auto& [variable, rest] : {std::pair{"HF_HUB_CACHE", ""},
-                                       {"HF_HOME", "hub"},
-                                       {"XDG_CACHE_HOME", "huggingface/hub"},
-                                       {"HOME", ".cache/huggingface/hub"}}) {
-    const char* value = std::getenv(variable);
-    if (value != nullptr && *value != '\0') return std::filesystem::path(value) / rest;
+/// The first that is there of the names that transformers and diffusers give their weights.
+std::optional<std::filesystem::path> standard_weights(const std::filesystem::path& folder,
+                                                      const std::string& variant) {
+  const std::string tag = variant.empty() ? "" : "." + confined(variant, "the option 'variant'");
+  for (const char* extension : {".safetensors", ".bin"}) {
+    for (const char* stem : {"model", "pytorch_model", "diffusion_pytorch_model"}) {
+      // The last is what older releases of diffusers wrote.
+      for (const std::string& name :
+           {text(stem, tag, extension), text(stem, extension, ".index", tag, ".json"),
+            text(stem, extension, tag, ".index.json")}) {
+        if (is_there(folder / name)) return folder / name;
+      }
+    }
   }
   return {};
 }
 
-/// The files of the main branch, if this is a model's folder in the Hugging Face cache.
-std::optional<std::filesystem::path> main_snapshot(const std::filesystem::path& repository) {
-  if (!is_there(repository / "refs/main")) return std::nullopt;
-  const std::string revision(trim(read_text_file(repository / "refs/main")));
-  const bool is_hash =
-      !revision.empty() && revision.find_first_not_of("0123456789abcdef") == std::string::npos;
-  const std::filesystem::path folder = repository / "snapshots" / revision;
-  return is_hash && is_there(folder) ? std::optional(folder) : std::nullopt;
+/// The files in a folder that may be a model's weights.
+struct FolderListing {
+  std::vector<std::string> indexes{};
+  std::vector<std::string> weights{};
+  bool is_distributed = false;
+
+  explicit FolderListing(const std::filesystem::path& folder) {
+    const bool has_adapter = is_there(folder / "adapter_config.json");
+    for (const std::string& name : names_in(folder)) {
+      is_distributed = is_distributed || is_distributed_file_name(name);
+      if (name.starts_with('.') || (has_adapter && name.starts_with("adapter_model."))) continue;
+      if (name == "index.json" || is_shard_index_name(name)) indexes.push_back(name);
+      if (has_weights_extension(name) && !is_training_state(name) && !is_later_gguf_part(name))
+        weights.push_back(name);
+    }
+  }
+
+  /// An index stands for the files that it lists.
+  [[nodiscard]] const std::vector<std::string>& choices() const {
+    return indexes.empty() ? weights : indexes;
+  }
+
+  static bool is_training_state(const std::string& name) {
+    const std::string stem = std::filesystem::path(name).stem();
+    return stem == "training_args" || stem == "optimizer" || stem == "scheduler" ||
+           stem == "scaler" || stem.starts_with("rng_state");
+  }
+};
+
+/// A sentence that lists the subfolders with weights, or "" if there are none.
+std::string advise_on_subfolders(const std::filesystem::path& folder) {
+  constexpr std::size_t kMostSearched = 256;
+  std::vector<std::string> names = names_in(folder);
+  std::erase_if(names, [&](const std::string& name) { return !is_folder(folder / name); });
+  names.resize(std::min(names.size(), kMostSearched));
+  std::erase_if(names, [&](const std::string& name) {
+    try {
+      const FolderListing listing(folder / name);
+      return listing.choices().empty() && !listing.is_distributed;
+    } catch (const CheckpointError&) {
+      return true;
+    }
+  });
+  return names.empty() ? "" : " Give the option 'subfolder' one of: " + join(names);
 }
 
-bool is_weights_name(const std::filesystem::path& name) {
-  const std::string stem = name.stem();
-  const bool training_state = stem == "training_args" || stem == "optimizer" ||
-                              stem == "scheduler" || stem == "scaler" ||
-                              stem.starts_with("rng_state");
-  const auto extensions = {".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".gguf"};
-  return !training_state && !is_later_gguf_part(name) &&
-         std::find(extensions.begin(), extensions.end(), name.extension()) != extensions.end();
+[[noreturn]] void fail_for_no_weights(const std::filesystem::path& folder) {
+  if (is_there(folder / "adapter_config.json")) {
+    fail<CheckpointError>(folder.string(),
+                          " holds a PEFT adapter alone, and not a model's weights. Load the base "
+                          "model that adapter_config.json names, and then the adapter.");
+  }
+  if (is_there(folder / "data.pkl")) {
+    fail<CheckpointError>(folder.string(),
+                          " is a file of torch.save that has been unzipped. Name the original "
+                          "file, or zip this folder again.");
+  }
+  fail<CheckpointError>(folder.string(), " holds no weights file and no index.",
+                        advise_on_subfolders(folder));
+}
+
+std::filesystem::path only_weights(const std::filesystem::path& folder) {
+  const FolderListing listing(folder);
+  if (listing.is_distributed && listing.indexes.empty()) return folder;
+  if (is_there(folder / "model_index.json")) {
+    fail<CheckpointError>(
+        folder.string(), " is the root of a diffusers pipeline, which holds several models.",
+        listing.choices().empty() ? ""
+                                  : " Its own files open by name: " + join(listing.choices()) + ".",
+        advise_on_subfolders(folder));
+  }
+  if (listing.choices().size() == 1) return folder / listing.choices()[0];
+  if (listing.choices().empty()) fail_for_no_weights(folder);
+  fail<CheckpointError>(folder.string(),
+                        " has no file of a standard name. Name one of: ", join(listing.choices()));
 }
 
 }  // namespace
 
-std::filesystem::path choose_in_folder(const std::filesystem::path& folder) {
-  for (const char* extension : {".safetensors", ".bin"}) {
-    for (const std::string stem : {"model", "pytorch_model", "diffusion_pytorch_model"}) {
-      for (const char* index : {"", ".index.json"}) {
-        if (auto path = folder / (stem + extension + index); is_there(path)) return path;
-      }
-    }
-  }
-  std::vector<std::string> indexes;
-  std::vector<std::string> weights;
-  bool is_distributed = false;
-  std::error_code error;
-  for (const auto& entry : std::filesystem::directory_iterator(folder, error)) {
-    const std::string name = entry.path().filename();
-    if (name.starts_with('.')) continue;
-    if (name == "index.json" || is_shard_index_name(name)) indexes.push_back(name);
-    if (is_weights_name(name)) weights.push_back(name);
-    if (name.ends_with(".distcp") || name.starts_with("shard-00001-model-")) is_distributed = true;
-  }
-  if (error) fail<CheckpointError>("cannot list ", folder.string(), ": ", error.message());
-  if (is_distributed && indexes.empty()) fail_for_distributed(folder);
-  auto& candidates = indexes.empty() ? weights : indexes;
-  if (candidates.size() == 1) return folder / candidates[0];
-  if (candidates.empty())
-    fail<CheckpointError>(folder.string(), " holds no weights file and no index");
-  std::sort(candidates.begin(), candidates.end());
-  fail<CheckpointError>(folder.string(),
-                        " has no file of a standard name. Name one of: ", join(candidates));
+bool has_weights_extension(const std::filesystem::path& name) {
+  const auto extensions = {".safetensors", ".bin",     ".pt",     ".pth",      ".ckpt",
+                           ".gguf",        ".pth.tar", ".pt.tar", ".ckpt.tar", ".nemo"};
+  return std::any_of(extensions.begin(), extensions.end(),
+                     [&](const char* extension) { return name.native().ends_with(extension); });
 }
 
-}  // namespace detail
-
-std::filesystem::path resolve_model_path(const std::filesystem::path& path,
-                                         const CheckpointOptions& /*options*/) {
-  if (detail::is_there(path)) return detail::main_snapshot(path).value_or(path);
-  const auto parts = std::distance(path.begin(), path.end());
-  if (path.empty() || path.is_absolute() || parts > 2 || path.string().starts_with('.')) {
-    detail::fail<CheckpointError>(path.string(), " does not exist");
+std::filesystem::path choose_in_folder(const std::filesystem::path& folder,
+                                       const std::string& variant) {
+  std::optional<std::filesystem::path> file = weights_named_by_config(folder);
+  if (!file) file = standard_weights(folder, variant);
+  if (!file && !variant.empty() && !is_there(folder / "model_index.json")) {
+    const FolderListing listing(folder);
+    if (listing.choices().empty()) fail_for_no_weights(folder);
+    fail<CheckpointError>(folder.string(), " has no weights of the variant '", variant,
+                          "'. It has: ", join(listing.choices()));
   }
-  std::string name = "models";
-  for (const auto& part : path) name += "--" + part.string();
-  if (auto folder = detail::main_snapshot(detail::hub_cache() / name)) return *folder;
-  detail::fail<CheckpointError>(
-      path.string(), " does not exist, and is not in the Hugging Face cache at ",
-      detail::hub_cache().string(), ". If it is a model id, run: hf download ", path.string());
+  if (!file) file = only_weights(folder);
+  if (is_folder(*file) || file->extension() == ".json") return *file;
+  // A file of the standard name may be only one of the shards in the folder's index.
+  const std::string index = index_that_lists(*file);
+  return index.empty() ? *file : file->replace_filename(index);
 }
 
-}  // namespace bigtorch
+}  // namespace bigtorch::detail

@@ -34,7 +34,8 @@ bool is_training_entry(const NestedEntry& entry) {
                                                            "callbacks",
                                                            "loops",
                                                            "hyper_parameters"});
-  return entry.is_optimizer || std::count(kNames.begin(), kNames.end(), entry.name) > 0;
+  return entry.is_optimizer ||
+         std::count(kNames.begin(), kNames.end(), last_component(entry.name)) > 0;
 }
 
 bool is_named_like_a_weight(std::string_view key) {
@@ -99,11 +100,20 @@ std::string names_of_entries(const FileContents& contents) {
 
 }  // namespace
 
+void count_last_tensor_in(FileContents& contents, const std::string& entry, bool is_plain) {
+  if (entry.empty()) return;
+  auto& entries = contents.entries;
+  if (entries.empty() || entries.back().name != entry)
+    entries.push_back({.name = entry, .first = contents.tensors.size() - 1});
+  entries.back().count = contents.tensors.size() - entries.back().first;
+  entries.back().is_plain = entries.back().is_plain || is_plain;
+}
+
 bool is_usual_weights_entry(std::string_view name) {
   constexpr auto kNames =
       std::to_array<std::string_view>({"state_dict", "model", "model_state_dict", "model_state",
                                        "module", "net", "ema", "weights", "params"});
-  return std::count(kNames.begin(), kNames.end(), name) > 0;
+  return std::count(kNames.begin(), kNames.end(), last_component(name)) > 0;
 }
 
 std::optional<std::string> default_entry(const FileContents& contents) {

@@ -1,6 +1,7 @@
 #pragma once
 
-// A torch.save file often has the weights in one entry of a dict, beside the state of the training.
+// A nested checkpoint often has the weights in one entry of a dict, beside the state of the
+// training.
 
 #include <optional>
 #include <string>
@@ -9,6 +10,10 @@
 #include "formats/formats.h"
 
 namespace bigtorch::detail {
+
+/// Counts the tensor that was added last towards the entry of this name, unless that is "". The
+/// tensors of one entry must be added one after another.
+void count_last_tensor_in(FileContents& contents, const std::string& entry, bool is_plain);
 
 /// Whether training scripts commonly keep the weights under this very name.
 [[nodiscard]] bool is_usual_weights_entry(std::string_view name);

@@ -4,7 +4,7 @@
 #include <charconv>
 #include <set>
 
-#include "formats/json.h"
+#include "formats/index.h"
 
 namespace bigtorch::detail {
 namespace {
@@ -70,28 +70,6 @@ std::string shards_missing_beside(const Checkpoint::Shard& file) {
   const std::string index = index_that_lists(file.path);
   return index.empty() ? shards_missing_by_name({file})
                        : "the other shards that " + index + " lists";
-}
-
-void refuse_distributed(const std::filesystem::path& name, const FileContents& contents,
-                        bool is_indexed) {
-  const auto slices = contents.metadata.find("DCP_SHARDING_INFO");
-  if (slices == contents.metadata.end()) return;
-  // The first rank's slices all start at 0, as whole tensors do. But HuggingFaceStorageWriter
-  // writes an index only when it is not saving each rank apart.
-  if (!is_indexed) fail_for_distributed(name);
-  walk_json(slices->second, "DCP_SHARDING_INFO in " + name.string(),
-            [&](const JsonPath& /*path*/, const JsonValue& offset) {
-              if (offset.count != 0) fail_for_distributed(name);
-            });
-}
-
-void fail_for_distributed(const std::string& name) {
-  fail<CheckpointError>(
-      name,
-      " belongs to a distributed checkpoint (torch.distributed.checkpoint), in which each rank "
-      "holds "
-      "slices of the tensors. Join them in Python first, with format_utils.dcp_to_torch_save or, "
-      "for safetensors, consolidate_safetensors_files.");
 }
 
 }  // namespace bigtorch::detail

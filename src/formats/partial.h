@@ -19,11 +19,4 @@ namespace bigtorch::detail {
 /// The same for one file, going by the index or the other ranks' files in its folder too.
 [[nodiscard]] std::string shards_missing_beside(const Checkpoint::Shard& file);
 
-/// Throws CheckpointError if this is safetensors from torch.distributed.checkpoint, whose tensors
-/// may be slices of the real ones. `is_indexed` says whether an index led to it.
-void refuse_distributed(const std::filesystem::path& name, const FileContents& contents,
-                        bool is_indexed);
-
-[[noreturn]] void fail_for_distributed(const std::string& name);
-
 }  // namespace bigtorch::detail

@@ -10,13 +10,16 @@ namespace bigtorch::detail {
 
 class Pickle::Machine {
  public:
-  Machine(Pickle& pickle, Cursor& in)
-      : pickle_(pickle), in_(in), budget_(kMostMemory - std::ssize(in.rest())) {}
+  Machine(Pickle& pickle, Cursor& in, std::int64_t allowance)
+      : pickle_(pickle),
+        in_(in),
+        budget_(allowance * kMostMemory - std::ssize(in.rest())),
+        steps_left_(allowance * kMostSteps) {}
 
   Value run() {
     for (auto opcode = in_.number<Opcode>(); opcode != Opcode::kStop;
          opcode = in_.number<Opcode>()) {
-      if (++steps_ > kMostSteps) refuse("has too many opcodes");
+      if (--steps_left_ < 0) refuse("has too many opcodes");
       if (!push_scalar(opcode) && !push_string(opcode) && !build_container(opcode) &&
           !build_object(opcode) && !manage_stack(opcode)) {
         refuse(text("has the unknown opcode ", static_cast<int>(opcode)));
@@ -312,6 +315,7 @@ class Pickle::Machine {
   }
 
   bool make_persistent() {
+    if (top().kind == Kind::kString) push(node(Kind::kSequence, 1));
     Value& id = top();
     if (id.kind != Kind::kSequence) return true;
     id.kind = Kind::kPersistent;
@@ -338,7 +342,7 @@ class Pickle::Machine {
   Pickle& pickle_;
   Cursor& in_;
   std::int64_t budget_;
-  std::int64_t steps_ = 0;
+  std::int64_t steps_left_;
   std::deque<Value> stack_;
   std::deque<std::size_t> marks_;
   std::deque<Value> memo_;
@@ -346,6 +350,15 @@ class Pickle::Machine {
   std::size_t deepest_mark_ = 0;
 };
 
-Pickle::Pickle(Cursor& in) { root_ = Machine(*this, in).run(); }
+Pickle::Pickle(Cursor& in, std::int64_t allowance) { root_ = Machine(*this, in, allowance).run(); }
+
+Pickle::Value Pickle::attribute(Value object, std::string_view name) const {
+  constexpr std::size_t kMostSearched = 16;
+  const auto fields = pairs(object.kind == Kind::kObject ? item(object, 2) : Value());
+  for (std::size_t i = 0; i + 1 < std::min(fields.size(), 2 * kMostSearched); i += 2) {
+    if (string(fields[i]) == name) return fields[i + 1];
+  }
+  return {};
+}
 
 }  // namespace bigtorch::detail

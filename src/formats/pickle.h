@@ -29,7 +29,7 @@ class Pickle {
     kDict,
     /// Items: the callable, its arguments, its state, then any keys and values set on it.
     kObject,
-    /// Items: those of the tuple that is its id.
+    /// Items: those of the tuple that is its id, or the one string that is.
     kPersistent,
   };
 
@@ -41,8 +41,9 @@ class Pickle {
   /// The items of an object that come before its keys and values.
   static constexpr std::size_t kObjectHead = 3;
 
-  /// Reads one pickle, and leaves the cursor after it.
-  explicit Pickle(Cursor& in);
+  /// Reads one pickle, and leaves the cursor after it. `allowance` multiplies the limits on its
+  /// memory and its opcodes.
+  explicit Pickle(Cursor& in, std::int64_t allowance = 1);
 
   [[nodiscard]] Value root() const { return root_; }
   [[nodiscard]] const std::vector<Value>& persistent_ids() const { return persistent_ids_; }
@@ -63,6 +64,18 @@ class Pickle {
     const bool fits = global.kind == Kind::kGlobal && is_within(string(item(global, 0)), package);
     return fits ? string(item(global, 1)) : std::string_view();
   }
+  /// The same for the class of an object, or the function that makes it.
+  [[nodiscard]] std::string_view class_name(Value object, std::string_view package) const {
+    return object.kind == Kind::kObject ? global_name(item(object, 0), package)
+                                        : std::string_view();
+  }
+  /// The keys and values in turn of a dict, or of an object such as an OrderedDict.
+  [[nodiscard]] std::span<const Value> pairs(Value value) const {
+    if (value.kind == Kind::kObject) return items(value).subspan(kObjectHead);
+    return value.kind == Kind::kDict ? items(value) : std::span<const Value>();
+  }
+  /// One of an object's first 16 attributes, or else a value of kind kOther.
+  [[nodiscard]] Value attribute(Value object, std::string_view name) const;
 
  private:
   class Machine;

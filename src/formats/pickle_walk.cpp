@@ -25,14 +25,14 @@ class PickleWalker {
   static constexpr std::size_t kMostDepth = 256;
 
   [[nodiscard]] bool is_torch_tensor(Value value) const {
-    return value.kind == Kind::kObject &&
-           pickle_.global_name(pickle_.item(value, 0), "torch").starts_with("_rebuild");
+    const std::string_view called = pickle_.class_name(value, "torch");
+    return called.starts_with("_rebuild") || is_old_variable(called) ||
+           is_tensor_number(pickle_, value);
   }
 
   void visit(Value value) {
     spend(16);
     if (value.kind < Kind::kSequence) return;
-    if (value.kind == Kind::kPersistent) return leave_out(name_.empty() ? "storage" : name_);
     if (is_torch_tensor(value) || is_numpy_array(pickle_, value)) {
       spend(std::ssize(name_) + 256);
       listing_.tensors.push_back({name_.empty() ? "tensor" : name_, value,
@@ -40,6 +40,7 @@ class PickleWalker {
                                   objects_entered_ == 0 && is_torch_tensor(value)});
       return;
     }
+    if (value.kind == Kind::kPersistent) return leave_out(name_.empty() ? "storage" : name_);
     if (path_.size() == kMostDepth) {
       // A linked list of some class's objects is no reason to refuse the weights beside it.
       if (objects_entered_ > 0) return leave_out(name_);
@@ -62,7 +63,7 @@ class PickleWalker {
     const Value arguments = pickle_.item(object, 1);
     const Value state = pickle_.item(object, 2);
     const std::string_view called = pickle_.global_name(type, "");
-    visit_pairs(pickle_.items(object).subspan(Pickle::kObjectHead));
+    visit_pairs(pickle_.pairs(object));
     if (called == "OrderedDict") {
       // Python 2 passed the items as an argument.
       for (const Value pair : pickle_.items(pickle_.item(arguments, 0)))

@@ -29,6 +29,16 @@ struct PickleListing {
   std::vector<std::string> left_out;
 };
 
+/// Whether this is a class that early releases of torch pickled as an object around a tensor.
+[[nodiscard]] inline bool is_old_variable(std::string_view torch_class) {
+  return torch_class == "Parameter" || torch_class == "Variable";
+}
+
+/// Whether this is the number by which the tar format refers to a tensor outside the pickle.
+[[nodiscard]] inline bool is_tensor_number(const Pickle& pickle, Pickle::Value value) {
+  return value.kind == Pickle::Kind::kPersistent && pickle.items(value).size() == 1;
+}
+
 /// Finds the tensors in dicts, lists, modules and objects of any other class.
 [[nodiscard]] PickleListing list_pickled_tensors(const Pickle& pickle, const std::string& origin);
 

@@ -7,6 +7,8 @@
 
 #include "bigtorch/detail/core/system.h"
 #include "bigtorch/detail/io/unreadable.h"
+#include "formats/computed.h"
+#include "formats/nested.h"
 #include "formats/numpy.h"
 #include "formats/pickle_walk.h"
 
@@ -24,27 +26,35 @@ std::string_view torch_name(const Pickle& pickle, PickleValue global) {
 class TensorBuilder {
  public:
   TensorBuilder(const Pickle& pickle, const std::string& origin, const FindStorage& find_storage,
-                bool big_endian)
-      : pickle_(pickle), origin_(origin), find_storage_(find_storage), big_endian_(big_endian) {}
+                bool big_endian, const FindTensor& find_tensor)
+      : pickle_(pickle),
+        origin_(origin),
+        find_storage_(find_storage),
+        big_endian_(big_endian),
+        find_tensor_(find_tensor),
+        numpy_(pickle, origin) {}
 
-  [[nodiscard]] LazyTensor build(const std::string& name, PickleValue object) const {
-    PickleValue function = pickle_.item(object, 0);
+  [[nodiscard]] LazyTensor build(const std::string& name, PickleValue object, int wrappers = 0) {
+    if (is_numpy_array(pickle_, object)) return numpy_.read(name, object);
+    if (is_tensor_number(pickle_, object) && find_tensor_)
+      return find_tensor_(pickle_.string(pickle_.item(object, 0)));
+    if (object.kind != PickleKind::kObject || wrappers > 4) refuse(name, "is malformed");
+    std::string_view called = pickle_.class_name(object, "torch");
     PickleValue arguments = pickle_.item(object, 1);
-    for (int wrappers = 0; wrappers < 4; ++wrappers) {
-      const std::string_view called = torch_name(pickle_, function);
-      if (called.starts_with("_rebuild_tensor"))
-        return dense(name, arguments, called == "_rebuild_tensor_v3");
-      if (called.starts_with("_rebuild_parameter")) {
-        function = pickle_.item(pickle_.item(arguments, 0), 0);
-        arguments = pickle_.item(pickle_.item(arguments, 0), 1);
-      } else if (called.starts_with("_rebuild_from_type")) {
-        function = pickle_.item(arguments, 0);
-        arguments = pickle_.item(arguments, 2);
-      } else {
-        refuse(name, why_not_dense(called, arguments));
-      }
+    if (called.starts_with("_rebuild_from_type")) {
+      called = torch_name(pickle_, pickle_.item(arguments, 0));
+      arguments = pickle_.item(arguments, 2);
     }
-    refuse(name, "is malformed");
+    if (called.starts_with("_rebuild_tensor"))
+      return dense(name, arguments, called == "_rebuild_tensor_v3");
+    // An old variable has its tensor first in its state, unless it was given as an argument.
+    if (is_old_variable(called) && pickle_.item(object, 2).kind == PickleKind::kSequence)
+      arguments = pickle_.item(object, 2);
+    const auto wrapped = [&] { return build(name, pickle_.item(arguments, 0), wrappers + 1); };
+    if (called.starts_with("_rebuild_parameter") || is_old_variable(called)) return wrapped();
+    if (called.starts_with("_rebuild_device_tensor") || called == "_rebuild_xla_tensor")
+      return in_own_dtype(name, wrapped(), pickle_.item(arguments, 1));
+    refuse(name, why_not_dense(called, arguments));
   }
 
  private:
@@ -52,13 +62,30 @@ class TensorBuilder {
     fail<CheckpointError>("'", name, "' in ", origin_, " ", cause);
   }
 
+  /// A tensor of XLA was once saved through NumPy, which has no bfloat16, and so as float32.
+  [[nodiscard]] LazyTensor in_own_dtype(const std::string& name, const LazyTensor& stored,
+                                        PickleValue global) const {
+    const auto dtype = find_dtype(&DtypeNames::python, torch_name(pickle_, global));
+    if (dtype == stored.scalar_type()) return stored;
+    if (dtype != at::kBFloat16 || stored.scalar_type() != at::kFloat)
+      refuse(name, "is stored in another dtype than its own");
+    if (stored.nbytes() == 0)
+      return {at::kBFloat16, {.sizes = {stored.sizes().begin(), stored.sizes().end()}}};
+    return computed_tensor(stored, at::kBFloat16, stored.sizes(), [stored](RowRange rows) {
+      return read_rows_here(stored, rows).to(at::kBFloat16);
+    });
+  }
+
   [[nodiscard]] std::string why_not_dense(std::string_view called, PickleValue arguments) const {
     if (called.starts_with("_rebuild_sparse")) return "is a sparse tensor, which is not supported";
+    if (called.starts_with("_rebuild_meta")) return "is a meta tensor, which has no data";
     if (called == "_rebuild_qtensor") return "is a quantised tensor, which is not supported";
     if (called != "_rebuild_wrapper_subclass")
       return text("is not a dense tensor with data (", called.substr(0, 64), ")");
     const std::string_view type = pickle_.global_name(pickle_.item(arguments, 0), "");
-    if (type == "DTensor") return "is a DTensor, one rank's part of a distributed checkpoint";
+    if (type == "DTensor")
+      return "is a DTensor, one rank's part of a distributed checkpoint. Save the model with "
+             "torch.distributed.checkpoint, whose folders load.";
     return text("is of the tensor subclass ", type.substr(0, 64), ", which is not supported");
   }
 
@@ -98,37 +125,37 @@ class TensorBuilder {
     const std::int64_t offset =
         count(name, argument(1)) +
         (view.kind == PickleKind::kSequence ? count(name, pickle_.item(view, 1)) : 0);
-    Piece piece{.file = storage.source,
-                .offset = storage.offset + offset * dtype_byte_size(*dtype),
-                .sizes = counts(name, argument(2)),
-                .strides = counts(name, argument(3)),
-                .big_endian = big_endian_};
-    const auto span = checked_extent(piece.sizes, piece.strides);
-    if (!span || (*span > 0 && (offset + *span) * dtype_byte_size(*dtype) > storage.size))
-      refuse(name, "reaches past the end of its storage");
-    if (byte_size(piece.sizes, *dtype) > std::max(storage.size, 1024 * kMiB))
-      refuse(name, "repeats its storage to over 1 GiB");
-    return {*dtype, std::move(piece)};
+    return view_of_storage(
+        storage, *dtype,
+        {counts(name, argument(2)), counts(name, argument(3)), offset, big_endian_},
+        "'" + name + "' in " + origin_);
   }
 
   const Pickle& pickle_;
   const std::string& origin_;
   const FindStorage& find_storage_;
   bool big_endian_;
+  const FindTensor& find_tensor_;
+  NumpyReader numpy_;
 };
 
-/// Counts the tensor that was added last towards its top-level entry.
-void add_to_entry(FileContents& contents, const PickledTensor& tensor) {
-  if (tensor.entry_length == 0) return;
-  const std::string name = tensor.name.substr(0, tensor.entry_length);
-  auto& entries = contents.entries;
-  if (entries.empty() || entries.back().name != name)
-    entries.push_back({.name = name, .first = contents.tensors.size() - 1});
-  entries.back().count = contents.tensors.size() - entries.back().first;
-  entries.back().is_plain = entries.back().is_plain || tensor.is_plain;
-}
-
 }  // namespace
+
+LazyTensor view_of_storage(const ZipArchive::Record& storage, at::ScalarType dtype,
+                           const StorageView& view, const std::string& subject) {
+  const std::int64_t element = dtype_byte_size(dtype);
+  const auto span = checked_extent(view.sizes, view.strides);
+  if (!span || view.offset < 0 || (*span > 0 && view.offset > storage.size / element - *span))
+    fail<CheckpointError>(subject, " reaches past the end of its storage");
+  if (byte_size(view.sizes, dtype) > std::max(storage.size, 1024 * kMiB))
+    fail<CheckpointError>(subject, " repeats its storage to over 1 GiB");
+  return {dtype,
+          {.file = storage.source,
+           .offset = storage.offset + (*span > 0 ? view.offset * element : 0),
+           .sizes = view.sizes,
+           .strides = view.strides,
+           .big_endian = view.big_endian}};
+}
 
 std::optional<at::ScalarType> storage_dtype(const Pickle& pickle, Pickle::Value id) {
   const std::string_view type = torch_name(pickle, pickle.item(id, 1));
@@ -138,25 +165,19 @@ std::optional<at::ScalarType> storage_dtype(const Pickle& pickle, Pickle::Value 
 }
 
 FileContents pickled_tensors(const Pickle& pickle, const std::string& origin,
-                             const FindStorage& find_storage, bool big_endian) {
+                             const FindStorage& find_storage, bool big_endian,
+                             const FindTensor& find_tensor) {
   PickleListing listing = list_pickled_tensors(pickle, origin);
-  if (listing.tensors.empty()) fail<CheckpointError>(origin, " holds no tensors");
   FileContents contents{.left_out = std::move(listing.left_out)};
-  const TensorBuilder builder(pickle, origin, find_storage, big_endian);
-  NumpyReader numpy(pickle, origin);
-  // A defect matters only in a tensor that is needed, and that is not known yet.
-  const auto build = [&](const PickledTensor& tensor) {
-    try {
+  TensorBuilder builder(pickle, origin, find_storage, big_endian, find_tensor);
+  for (const PickledTensor& tensor : listing.tensors) {
+    const auto build = [&] {
       if (contents.tensors.contains(tensor.name))
         fail<CheckpointError>(origin, " holds two tensors named '", tensor.name, "'");
-      return is_numpy_array(pickle, tensor.value) ? numpy.read(tensor.name, tensor.value)
-                                                  : builder.build(tensor.name, tensor.value);
-    } catch (const CheckpointError& error) {
-      return unreadable_tensor(error.what());
-    }
-  };
-  for (const PickledTensor& tensor : listing.tensors) {
-    if (contents.tensors.set(tensor.name, build(tensor))) add_to_entry(contents, tensor);
+      return builder.build(tensor.name, tensor.value);
+    };
+    if (contents.tensors.set(tensor.name, tensor_or_error(build)))
+      count_last_tensor_in(contents, tensor.name.substr(0, tensor.entry_length), tensor.is_plain);
   }
   const std::unordered_set optimizers(listing.optimizers.begin(), listing.optimizers.end());
   for (NestedEntry& entry : contents.entries) entry.is_optimizer = optimizers.contains(entry.name);

@@ -14,20 +14,8 @@ namespace {
 /// Returns `read(tree)`. Any defect becomes a CheckpointError that names `origin`.
 template <class Read>
 auto read_json_tree(const std::string& json, const std::string& origin, const Read& read) {
-  // Python writes these for floats, though they are not JSON. No field that is read here has one.
-  std::string strict;
-  for (std::string_view rest = json; !rest.empty();) {
-    std::size_t length = 0;
-    for (const std::string_view word : {"-Infinity", "Infinity", "NaN"}) {
-      if (rest.starts_with(word)) length = word.size();
-    }
-    strict += length > 0 ? std::string_view("null") : rest.substr(0, 1);
-    rest.remove_prefix(std::max<std::size_t>(length, 1));
-  }
-  // This limits the depth, and says where the text is wrong.
-  walk_json(strict, origin, [](const JsonPath& /*path*/, const JsonValue& /*value*/) {});
   try {
-    return read(nlohmann::json::parse(strict));
+    return read(parse_python_json(json, origin));
   } catch (const nlohmann::json::exception& error) {
     fail<CheckpointError>(origin, " describes its quantisation wrongly: ", error.what());
   } catch (const std::range_error& error) {

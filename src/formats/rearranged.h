@@ -3,21 +3,9 @@
 // Matrices that are rearranged as they are read. A codec needs each row of a weight to be a range
 // of bytes, which it is not in a file of GPTQ or AWQ.
 
-#include <functional>
-
-#include "bigtorch/checkpoint/lazy_tensor.h"
-#include "bigtorch/detail/weight/codec.h"
+#include "formats/computed.h"
 
 namespace bigtorch::detail {
-
-/// Reads a small tensor on this thread.
-[[nodiscard]] at::Tensor read_here(const LazyTensor& tensor);
-
-/// A matrix whose rows come from `compute`, which any thread may call. It is asked for a few
-/// at a time. Errors name the file of `origin`.
-[[nodiscard]] LazyTensor computed_matrix(const LazyTensor& origin, at::ScalarType dtype,
-                                         std::int64_t rows, std::int64_t columns,
-                                         std::function<at::Tensor(RowRange)> compute);
 
 /// The same values as `matrix.transpose(0, 1)`, of which a few rows are much quicker to read.
 [[nodiscard]] LazyTensor transposed_as_read(const LazyTensor& matrix);

@@ -23,12 +23,16 @@ std::string key_beside(const std::string& key, const std::string& own_name) {
 }
 
 /// The same bytes as a matrix of `rows` rows.
-LazyTensor as_matrix(const LazyTensor& tensor, at::ScalarType dtype, std::int64_t rows) {
+LazyTensor as_matrix(LazyTensor tensor, at::ScalarType dtype, std::int64_t rows) {
   const Shape sizes{rows, tensor.nbytes() / dtype_byte_size(dtype) / rows};
-  Piece piece = tensor.pieces()[0];
-  if (piece.sizes == sizes) return {dtype, piece};
-  if (tensor.verbatim() == nullptr)
-    SchemeInput::undecodable("one of its tensors is big-endian or not contiguous");
+  if (tensor.sizes() == at::IntArrayRef(sizes) && tensor.scalar_type() == dtype) return tensor;
+  // Scattered bytes, such as the chunks of a distributed checkpoint, are gathered when read.
+  while (tensor.dim() > 2) tensor = tensor.merge_first_dims();
+  if (tensor.verbatim() == nullptr) {
+    tensor = computed_tensor(tensor, tensor.scalar_type(), tensor.sizes(),
+                             [tensor](RowRange wanted) { return read_rows_here(tensor, wanted); });
+  }
+  const Piece& piece = tensor.pieces()[0];
   return {dtype, {.file = piece.file, .offset = piece.offset, .sizes = sizes}};
 }
 
@@ -284,7 +288,7 @@ LazyTensor take_absmax(SchemeInput& input, const BitsandbytesState& state, std::
     absmax = read_here(parts[1]).index_select(0, absmax.to(at::kLong));
     return absmax.mul_(repeated(parts[2], repeats * nested)).add_(offset);
   };
-  return computed_matrix(parts[0], at::kFloat, rows, groups, compute);
+  return computed_tensor(parts[0], at::kFloat, {rows, groups}, compute);
 }
 
 /// bitsandbytes' NF4 and FP4. The shape is in JSON text that is stored as a tensor.

@@ -3,8 +3,10 @@
 #include <algorithm>
 
 #include "bigtorch/detail/io/unreadable.h"
+#include "formats/distributed.h"
+#include "formats/folder.h"
+#include "formats/index.h"
 #include "formats/nested.h"
-#include "formats/partial.h"
 
 namespace bigtorch::detail {
 namespace {
@@ -30,9 +32,7 @@ LazyTensors add_shard(OpenedCheckpoint& whole, const FilePtr& file, FileContents
 }
 
 FileContents read_shard(const FilePtr& file, const CheckpointOptions& options, bool is_indexed) {
-  const FileContents contents = read_weights_file(file, options);
-  refuse_distributed(file->name(), contents, is_indexed);
-  return select_entry(contents, options.key, file->name());
+  return select_entry(read_whole_tensors(file, options, is_indexed), options.key, file->name());
 }
 
 /// Adds a shard's tensors to those of the shards before it. Of two copies, neither is trusted.
@@ -50,31 +50,18 @@ LazyTensor misplaced(const IndexEntry& entry, const std::filesystem::path& index
                                 "', which ", index.filename().string(), " puts there"));
 }
 
-FilePtr open_listed_file(const std::filesystem::path& index, const std::string& name,
-                         std::size_t file_count) {
-  const std::filesystem::path path = index.parent_path() / name;
-  if (std::error_code error; !std::filesystem::exists(path, error) && !error) {
-    fail<CheckpointError>(path.string(), " is missing, though ", index.filename().string(),
-                          " lists it. Download it again.");
-  }
-  return std::make_shared<const File>(path, hold_for_shards(file_count));
-}
-
 }  // namespace
 
 OpenedCheckpoint open_index(const std::filesystem::path& index, const CheckpointOptions& options) {
   const std::vector<IndexEntry> entries = read_index(index);
-  // "./a" and "a" are one file.
-  const auto file_of = [](const IndexEntry& entry) {
-    return std::filesystem::path(entry.file).lexically_normal().string();
-  };
   std::map<std::string, const IndexEntry*> files;
-  for (const auto& entry : entries) files.try_emplace(file_of(entry), &entry);
+  for (const auto& entry : entries) files.try_emplace(entry.file, &entry);
   OpenedCheckpoint whole{.path = index};
   std::map<std::string, LazyTensors> tensors_by_file;
   LazyTensors in_shards;
   for (const auto& [name, entry] : files) {
-    const FilePtr file = open_listed_file(index, name, files.size());
+    const FilePtr file =
+        open_listed_file(index.parent_path() / name, index.filename(), files.size());
     tensors_by_file[name] =
         add_shard(whole, file,
                   entry->key.empty() ? FileContents{"raw", {{"", raw_tensor(*entry, file)}}}
@@ -84,7 +71,7 @@ OpenedCheckpoint open_index(const std::filesystem::path& index, const Checkpoint
   // The index decides between copies.
   LazyTensors& tensors = whole.contents.tensors;
   for (const auto& entry : entries) {
-    const LazyTensor* tensor = tensors_by_file[file_of(entry)].find(entry.key);
+    const LazyTensor* tensor = tensors_by_file[entry.file].find(entry.key);
     if (tensor == nullptr && entry.is_shard && !in_shards.contains(entry.key)) {
       // The Hub's converter drops a tied tensor from the shards, and leaves it in the index.
       whole.contents.left_out.push_back(entry.name + " (in the index, but in no shard)");
@@ -96,6 +83,7 @@ OpenedCheckpoint open_index(const std::filesystem::path& index, const Checkpoint
   for (const auto& [name, tensor] : in_shards) {
     if (!tensors.contains(name)) tensors.set(name, tensor);
   }
+  refuse_overwritten_chunks(whole);
   return whole;
 }
 

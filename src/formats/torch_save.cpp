@@ -1,4 +1,5 @@
-// The two containers of torch.save. LibTorch's torch::save and TorchScript use the zip one too.
+// The zip and the legacy container of torch.save. LibTorch's torch::save and TorchScript use the
+// zip one too.
 
 #include <unordered_map>
 
@@ -58,6 +59,12 @@ FileContents legacy_tensors(const FilePtr& file, const std::string& head) {
 
 FileContents read_torch_zip(const FilePtr& file, const CheckpointOptions& options) {
   ZipArchive zip(file, options.offload_folder);
+  if (zip.find_by_basename(".data/extern_modules")) {
+    fail<CheckpointError>(
+        file->name(),
+        " is a torch.package archive. Load it with PackageImporter in Python, and "
+        "save the model's state dict.");
+  }
   const std::string main = "data.pkl";
   const auto name = zip.find_by_basename(main);
   if (!name && is_pt2(zip)) return read_pt2_weights(std::move(zip), file->name());
@@ -75,7 +82,13 @@ FileContents read_torch_zip(const FilePtr& file, const CheckpointOptions& option
   FileContents contents = pickled_tensors(Pickle(in), file->name(), find_storage, big_endian);
   contents.format = "torch zip";
   // Freezing or tracing a TorchScript module turns weights into constants, which have no names.
-  if (zip.contains(folder + "constants/0")) contents.left_out.emplace_back("the code's constants");
+  if (!zip.contains(folder + "constants/0")) return contents;
+  if (contents.tensors.empty()) {
+    fail<CheckpointError>(file->name(),
+                          " is a frozen TorchScript module, whose weights are constants without "
+                          "names. Save the module before freezing it.");
+  }
+  contents.left_out.emplace_back("the code's constants");
   return contents;
 }
 

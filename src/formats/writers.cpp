@@ -1,4 +1,5 @@
 #include "formats/writers.h"
+#include "formats/index.h"
 
 namespace bigtorch::detail {
 namespace {

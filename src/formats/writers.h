@@ -20,9 +20,6 @@ using Metadata = std::map<std::string, std::string>;
                                       std::int64_t total_size);
 [[nodiscard]] std::string offload_index(const std::vector<Outgoing>& tensors);
 
-/// The shards that an index names, or none if it cannot be read.
-[[nodiscard]] std::vector<std::string> indexed_shards(const std::filesystem::path& index);
-
 void write_safetensors(OutputFile file, std::vector<Outgoing> tensors, const Metadata& metadata,
                        TensorWriter& writer);
 

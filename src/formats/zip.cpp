@@ -27,16 +27,21 @@ std::pair<std::int64_t, std::int64_t> locate_directory(const ByteSource& file) {
   constexpr std::size_t kEndBytes = 22;
   constexpr std::size_t kLocatorBytes = 20;
   constexpr std::int64_t kEnd64Bytes = 56;
-  const std::int64_t length =
-      std::min<std::int64_t>(file.size(), kLocatorBytes + kEndBytes + UINT16_MAX);
-  const std::string tail = read_string(file, file.size() - length, length);
-  const auto end =
-      tail.size() < kEndBytes ? std::string::npos : tail.rfind("PK\5\6", tail.size() - kEndBytes);
+  std::string tail;
+  std::size_t end = std::string::npos;
+  // A comment may follow the last record. Few archives have one, so the short read comes first.
+  for (const std::size_t comment_bytes : {0, UINT16_MAX}) {
+    const auto length =
+        std::min<std::int64_t>(file.size(), kLocatorBytes + kEndBytes + comment_bytes);
+    tail = read_string(file, file.size() - length, length);
+    if (tail.size() >= kEndBytes) end = tail.rfind("PK\5\6", tail.size() - kEndBytes);
+    if (end == kLocatorBytes) break;
+  }
   if (end == std::string::npos) {
     fail<CheckpointError>(
         file.name(), " is truncated: it is a zip file without its directory. Download it again.");
   }
-  const std::int64_t end_offset = file.size() - length + static_cast<std::int64_t>(end);
+  const std::int64_t end_offset = file.size() - std::ssize(tail) + static_cast<std::int64_t>(end);
   if (end >= kLocatorBytes && tail.compare(end - kLocatorBytes, 4, "PK\6\7") == 0) {
     Cursor locator(std::string_view(tail).substr(end - kLocatorBytes + 8), file.name());
     const auto record_offset = locator.number<std::int64_t>();

@@ -44,22 +44,41 @@ std::vector<std::string> keys_to_try(const FileContents& contents) {
   return keys;
 }
 
-/// The quantised weights of which the model declares a scale, and so wants the codes.
-KeptAsCodes declared_as_codes(const ModuleTree& tree, const LazyTensors& tensors,
+/// Applies the model's own rules, if it has any, and then the caller's.
+RuleResults run_all_rules(const ModuleTree& tree, const LoadOptions& options, LazyTensors tensors) {
+  if (const auto* model = dynamic_cast<const HasOwnRules*>(tree[0].module))
+    tensors = run_rules(model->own_rules(), std::move(tensors)).tensors;
+  return run_rules(options.rules, std::move(tensors));
+}
+
+/// The composite weights of which the model declares a lesser part, such as a scale. It wants all
+/// their parts as they are stored.
+KeptAsParts declared_as_parts(const ModuleTree& tree, const LazyTensors& tensors,
                               const LoadOptions& options) {
-  KeptAsCodes declared;
+  KeptAsParts declared;
   try {
-    const Matcher matcher(tree, run_rules(options.rules, tensors), "", options.allow_missing);
+    const Matcher matcher(tree, run_all_rules(tree, options, tensors), "", options.allow_missing);
     for (const LazyTensor* tensor : matcher.used()) {
       for (const Piece& piece : tensor->pieces()) {
         if (piece.part.key > 0) declared.insert(piece.part.weight.get());
       }
     }
   } catch (const CheckpointError&) {
-    // The rules do not suit the codes, so they are meant for the values.
+    // The rules do not suit the parts, so they are meant for the values.
     return {};
   }
   return declared;
+}
+
+/// Puts the values of each composite weight in the place of its parts, unless the model wants
+/// those.
+LazyTensors with_whole_weights(const ModuleTree& tree, const OpenedCheckpoint& opened,
+                               LazyTensors tensors, const LoadOptions& options) {
+  if (!may_be_quantised(tensors) && !has_reparametrised(tensors)) return tensors;
+  const KeptAsParts kept = declared_as_parts(tree, tensors, options);
+  if (may_be_quantised(tensors, kept)) tensors = decode_quantised(tensors, opened, kept);
+  if (has_reparametrised(tensors, kept)) tensors = compute_reparametrised(tensors, opened, kept);
+  return tensors;
 }
 
 EntryAttempt try_entry(const ModuleTree& tree, OpenedCheckpoint& opened, const std::string& key,
@@ -74,17 +93,13 @@ EntryAttempt try_entry(const ModuleTree& tree, OpenedCheckpoint& opened, const s
   std::string origin = opened.path;
   if (!entry.key.empty()) origin = text("the entry '", entry.key, "' of ", origin);
   if (!opened.missing_part.empty()) origin += " (a part, without " + opened.missing_part + ")";
+  if (!opened.doubt.empty()) origin += " (perhaps a part, since " + opened.doubt + ")";
   EntryAttempt attempt{std::move(entry.key), std::move(entry.left_out)};
   try {
-    if (may_be_quantised(entry.tensors)) {
-      const KeptAsCodes kept = declared_as_codes(tree, entry.tensors, options);
-      if (may_be_quantised(entry.tensors, kept))
-        entry.tensors = decode_quantised(entry.tensors, opened, kept);
-    }
-    if (const auto* model = dynamic_cast<const HasOwnRules*>(tree[0].module))
-      entry.tensors = run_rules(model->own_rules(), std::move(entry.tensors)).tensors;
-    attempt.matcher = std::make_unique<Matcher>(
-        tree, run_rules(options.rules, std::move(entry.tensors)), origin, options.allow_missing);
+    entry.tensors = with_whole_weights(tree, opened, std::move(entry.tensors), options);
+    attempt.matcher =
+        std::make_unique<Matcher>(tree, run_all_rules(tree, options, std::move(entry.tensors)),
+                                  origin, options.allow_missing);
   } catch (const CheckpointError&) {
     attempt.rule_error = std::current_exception();
   }
@@ -133,14 +148,20 @@ EntryAttempt& nearest_entry(std::vector<EntryAttempt>& attempts) {
 
 Match match_checkpoint(const ModuleTree& tree, const CheckpointLocation& location,
                        const LoadOptions& options) {
-  OpenedCheckpoint opened = open_checkpoint(location, {options.key, options.offload_folder});
+  CheckpointOptions open_options{.key = options.key,
+                                 .offload_folder = options.offload_folder,
+                                 .variant = options.variant,
+                                 .revision = options.revision,
+                                 .subfolder = options.subfolder};
+  OpenedCheckpoint opened = open_checkpoint(location, open_options);
   std::vector<EntryAttempt> attempts;
   for (const std::string& key : keys_to_try(opened.contents))
     attempts.push_back(try_entry(tree, opened, key, options));
   const std::vector<EntryAttempt*> fitting = fitting_entries(attempts);
   if (fitting.empty() && !opened.contents.gguf.empty()) {
     // The model, or its rules, may use the names that the file stores.
-    OpenedCheckpoint stored = open_checkpoint(location, {.keep_gguf_names = true});
+    open_options.keep_gguf_names = true;
+    OpenedCheckpoint stored = open_checkpoint(location, open_options);
     const EntryAttempt attempt = try_entry(tree, stored, "", options);
     if (attempt.matcher && attempt.matcher->fits()) return attempt.matcher->finish(options.strict);
   }

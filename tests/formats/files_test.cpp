@@ -1,7 +1,9 @@
+#include <c10/util/ScopeExit.h>
 #include <fcntl.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
 
+#include "support/direct_reads.h"
 #include "support/models.h"
 #include "support/process.h"
 
@@ -106,6 +108,32 @@ TEST(Files, OtherWeightsAreSeenWhereNoWriteIsReported) {
   ::close(fd);
   ASSERT_EQ(fs::last_write_time(file.path), time);
   EXPECT_ERROR(file.reads_right(), "changed while in use");
+}
+
+// The hub cache makes its files read-only.
+TEST(Files, AWarmFileOfTheUsersOwnIsNotReadFromTheDiskAgain) {
+  const TempFolder folder;
+  const fs::path path = folder.save({{"w", torch::ones({1 << 21})}}) / "model.safetensors";
+  fs::permissions(path, fs::perms::owner_read);
+  // The superuser may write to any file, so the test becomes another user.
+  const uid_t user = ::geteuid();
+  const uid_t owner = user == 0 ? 65534 : user;
+  if (::chown(folder.path.c_str(), owner, -1) != 0 || ::chown(path.c_str(), owner, -1) != 0 ||
+      ::seteuid(owner) != 0)
+    GTEST_SKIP() << "there is no other user to become";
+  const auto restore = c10::make_scope_exit([&] { EXPECT_EQ(::seteuid(user), 0); });
+  const auto blocks_read = [&] {
+    rusage before{};
+    rusage after{};
+    ::getrusage(RUSAGE_SELF, &before);
+    (void)load_state_dict(path);
+    ::getrusage(RUSAGE_SELF, &after);
+    return after.ru_inblock - before.ru_inblock;
+  };
+  drop_from_cache(path);
+  const auto cold = blocks_read();
+  (void)read_bytes(path);
+  EXPECT_LE(blocks_read(), cold / 8);
 }
 
 TEST(Files, EachReaderOfAFileIsJudgedFromWhenItOpenedIt) {

@@ -19,7 +19,8 @@ TEST(NestedEntries, AKeyOrARuleSettlesTheChoice) {
 }
 
 TEST(NestedEntries, TheOneThatFitsIsTakenWhateverItsName) {
-  for (const char* name : {"upscaler", "flat", "ema", "saved_twice", "sparse_beside"}) {
+  for (const char* name :
+       {"upscaler", "flat", "ema", "saved_twice", "sparse_beside", "meta_beside"}) {
     EXPECT_TRUE(
         identical(loaded_linear(trap(c10::str("one_fits/", name, ".pt"))), linear_weights()))
         << name;
@@ -39,7 +40,8 @@ TEST(NestedEntries, EntriesMayBeTheModelsOwnChildren) {
 }
 
 TEST(NestedEntries, TheStateOfATrainingIsNoSetOfWeights) {
-  for (const char* name : {"losses", "metrics", "adam_G", "numpy_rng", "args", "best_loss"}) {
+  for (const char* name : {"losses", "metrics", "adam_G", "numpy_rng", "args", "best_loss",
+                           "hyper_parameters", "random_states"}) {
     const fs::path file = trap(c10::str("beside/", name, ".pt"));
     EXPECT_TRUE(identical(loaded_linear(file, {.strict = true}), linear_weights())) << name;
     EXPECT_TRUE(identical(load_state_dict(file), linear_weights())) << name;

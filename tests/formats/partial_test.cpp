@@ -57,17 +57,6 @@ TEST(Partial, AShardOfTheStandardNameDoesNotHideItsIndex) {
   EXPECT_TRUE(identical(load_state_dict(folder), weights));
 }
 
-TEST(Partial, ADistributedCheckpointIsRefusedByName) {
-  const TempFolder folder;
-  fs::copy(trap("dcp/__0_0.distcp"), folder / "renamed.pt");
-  fs::copy(fs::directory_iterator(trap("rank_0"))->path(), folder / "renamed.safetensors");
-  for (const fs::path& path :
-       {trap("dcp"), trap("dcp/__0_0.distcp"), trap("rank_0"), trap("dtensor.pt"),
-        folder / "renamed.pt", folder / "renamed.safetensors"})
-    EXPECT_ERROR(Checkpoint(path), "distributed checkpoint") << path;
-  EXPECT_TRUE(identical(load_state_dict(trap("whole")), linear_weights()));
-}
-
 TEST(Partial, WeightsInObjectsAndNumpyArraysAreRead) {
   int files = 0;
   for (const auto& file : fs::directory_iterator(trap("hidden"))) {

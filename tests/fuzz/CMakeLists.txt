@@ -1,4 +1,4 @@
-foreach(target exported flat_metadata gguf index offload_index pickle safetensors)
+foreach(target config distributed exported flat_metadata gguf index offload_index pickle rank_safetensors safetensors tar)
   add_executable(fuzz_${target} ${target}.cpp)
   target_link_libraries(fuzz_${target} PRIVATE bigtorch::bigtorch)
   target_link_options(fuzz_${target} PRIVATE -fsanitize=fuzzer)

@@ -14,6 +14,12 @@ namespace fuzz {
 /// Any exception but bigtorch::Error escapes, and counts as a crash.
 void one_input(std::string_view bytes);
 
+/// A safetensors file.
+inline constexpr std::string_view kOneTensor(
+    "\x35\0\0\0\0\0\0\0"
+    R"({"w":{"dtype":"U8","shape":[1],"data_offsets":[0,1]}}x)",
+    62);
+
 /// A folder of this process's own.
 inline const std::filesystem::path& folder() {
   static const struct Folder {
@@ -33,6 +39,16 @@ inline std::filesystem::path write(const std::string& name, std::string_view byt
   return path;
 }
 
+/// Writes several files, whose bytes follow each other with "NEXT FILE" between them.
+inline void write_each(std::initializer_list<const char*> names, std::string_view bytes) {
+  constexpr std::string_view kSeparator = "NEXT FILE";
+  for (const char* name : names) {
+    const std::string_view file = bytes.substr(0, bytes.find(kSeparator));
+    write(name, file);
+    bytes.remove_prefix(std::min(file.size() + kSeparator.size(), bytes.size()));
+  }
+}
+
 inline std::shared_ptr<const bigtorch::ByteSource> in_memory(std::string_view bytes) {
   struct Source : bigtorch::ByteSource {
     explicit Source(std::string_view bytes) : bytes(bytes) {}
@@ -49,8 +65,9 @@ inline std::shared_ptr<const bigtorch::ByteSource> in_memory(std::string_view by
 }
 
 /// Opens the checkpoint, checks that it stayed in its folder, and reads its small tensors.
-inline void open_and_read(const bigtorch::CheckpointLocation& location) {
-  const bigtorch::Checkpoint checkpoint(location);
+inline void open_and_read(const bigtorch::CheckpointLocation& location,
+                          const bigtorch::CheckpointOptions& options = {}) {
+  const bigtorch::Checkpoint checkpoint(location, options);
   for (const auto& shard : checkpoint.shards()) {
     if (location.sources().empty() &&
         !canonical(shard.path).string().starts_with(canonical(folder()).string()))

@@ -59,10 +59,13 @@ TEST(Commands, AQuantisedCheckpointIsShownPackedAndConvertedToItsValues) {
   EXPECT_TRUE(Command({"bigtorch", "convert", source, values.path, "--dtype", "fp16"})
                   .shows("--keep-codes"));
   EXPECT_TRUE(identical(load_state_dict(values), load_state_dict(source / "values")));
+  EXPECT_EQ(read_bytes(values / "config.json").find("gptq"), std::string::npos);
   const TempFolder codes;
   EXPECT_TRUE(
       Command({"bigtorch", "convert", source, codes.path, "--keep-codes"}).shows("4 tensors"));
-  EXPECT_TRUE(identical(load_state_dict(codes), load_state_dict(source, {.keep_codes = true})));
+  EXPECT_TRUE(identical(load_state_dict(codes, {.keep_codes = true}),
+                        load_state_dict(source, {.keep_codes = true})));
+  EXPECT_TRUE(identical(load_state_dict(codes), load_state_dict(source)));
 }
 
 TEST(Commands, Plan) {

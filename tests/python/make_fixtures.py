@@ -191,7 +191,7 @@ def hub_answers():
 if __name__ == "__main__":
     torch.manual_seed(0)
     for old in OUT.iterdir():
-        if old.is_dir() and old.name not in ("generate", "gguf", "schemes", "traps"):
+        if old.is_dir() and old.name not in ("distributed", "generate", "gguf", "schemes", "traps"):
             shutil.rmtree(old)
     same_weights(OUT / "sample")
     special_files()

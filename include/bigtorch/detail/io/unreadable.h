@@ -23,9 +23,22 @@ class UnreadableSource final : public ByteSource {
   std::string error_;
 };
 
-[[nodiscard]] inline LazyTensor unreadable_tensor(std::string error) {
-  return {at::kFloat,
-          {.file = std::make_shared<UnreadableSource>(std::move(error)), .sizes = {1, 1}}};
+/// With its true dtype and shape, if they are known, it passes through rules that join or split it.
+[[nodiscard]] inline LazyTensor unreadable_tensor(std::string error,
+                                                  at::ScalarType dtype = at::kFloat,
+                                                  const Shape& sizes = {1, 1}) {
+  return {dtype, {.file = std::make_shared<UnreadableSource>(std::move(error)), .sizes = sizes}};
+}
+
+/// What `find` returns, or an unreadable tensor if it throws CheckpointError. A defect matters only
+/// in a tensor that is needed, and a reader does not know yet which those are.
+template <class Find, class... DtypeAndSizes>
+[[nodiscard]] LazyTensor tensor_or_error(const Find& find, const DtypeAndSizes&... known) {
+  try {
+    return find();
+  } catch (const CheckpointError& error) {
+    return unreadable_tensor(error.what(), known...);
+  }
 }
 
 /// The error that reading the tensor would throw, or null if it is readable.

@@ -2,7 +2,6 @@
 
 // The error for tensors that a checkpoint lacks. The list may be long, so the advice comes last.
 
-#include <map>
 #include <string>
 #include <unordered_set>
 #include <vector>
@@ -13,12 +12,23 @@
 
 namespace bigtorch::detail {
 
+/// The rules for a key that ends as TensorFlow and Flax name their weights, or "".
+[[nodiscard]] inline std::string rules_for_ending(std::string_view ending,
+                                                  const LazyTensors& tensors) {
+  if (ending == "gamma") return rename_rule("*.gamma", "*.weight");
+  if (ending == "beta") return rename_rule("*.beta", "*.bias");
+  // A dense layer's kernel is the transpose of its weight. A convolution's needs more than that.
+  const auto is_other_kernel = [](const auto& item) {
+    return last_component(item.first) == "kernel" && item.second.dim() != 2;
+  };
+  if (ending != "kernel" || std::any_of(tensors.begin(), tensors.end(), is_other_kernel)) return "";
+  return R"(rules::transpose("*.kernel"), )" + rename_rule("*.kernel", "*.weight");
+}
+
 /// Advice on keys such as "LayerNorm.gamma", which no prefix change could match.
 [[nodiscard]] inline std::string advise_on_endings(const ModuleTree& tree,
                                                    const LazyTensors& tensors) {
   constexpr std::size_t kMostShown = 4;
-  const std::map<std::string_view, std::string_view> from_tensorflow{{"gamma", "weight"},
-                                                                     {"beta", "bias"}};
   std::unordered_set<std::string_view> seen;
   for (const auto& node : tree.nodes()) seen.insert(last_component(node.name));
   std::vector<std::string> keys;
@@ -31,19 +41,32 @@ namespace bigtorch::detail {
     if (keys.size() == kMostShown) continue;
     seen.insert(last_component(key));
     keys.push_back(key);
-    if (const auto known = from_tensorflow.find(last_component(key));
-        known != from_tensorflow.end())
-      rules.push_back(text("rules::rename(\"*.", known->first, "\", \"*.", known->second, "\")"));
+    if (std::string known = rules_for_ending(last_component(key), tensors); !known.empty())
+      rules.push_back(std::move(known));
   }
   if (keys.empty()) return "";
   return " No name in the model ends like " + join(keys) +
-         (rules.empty() ? ": rules::rename can change such keys." : ": try " + join(rules) + ".");
+         (rules.empty() ? ". If they hold the very same values as the model's tensors do, "
+                          "rules::rename can give them its names."
+                        : ": try " + join(rules) + ".");
+}
+
+/// Renaming keys would load the layers that a LoRA adapter wraps, and lose what it adds to them.
+inline void refuse_adapter_keys(const LazyTensors& tensors, const std::string& origin) {
+  for (const auto& [key, tensor] : tensors) {
+    if (!has_components(key, "lora_A") && !has_components(key, "lora_down")) continue;
+    fail<CheckpointError>(
+        origin, " does not fit the model: it holds a LoRA adapter, with keys such as '", key,
+        "'. Load the base model's weights and then the adapter, or save what "
+        "peft's merge_and_unload returns.");
+  }
 }
 
 /// `lacking` has the owners of tie groups. `nearest` is the prefix change that most of them fit.
 [[noreturn]] inline void fail_for_lacking(const ModuleTree& tree, std::vector<int> lacking,
                                           const RuleResults& file, const std::string& origin,
                                           const std::optional<NearPrefix>& nearest) {
+  refuse_adapter_keys(file.tensors, origin);
   const auto is_matched = [&](int owner) {
     const auto group = tree.group(owner);
     return std::any_of(group.begin(), group.end(), [&](int i) {

@@ -9,29 +9,16 @@
 #include <vector>
 
 #include "bigtorch/detail/core/origin.h"
-#include "bigtorch/detail/core/system.h"
+#include "bigtorch/detail/io/same_values.h"
 #include "bigtorch/detail/io/unreadable.h"
 #include "bigtorch/detail/load/composite.h"
 #include "bigtorch/detail/load/lacking.h"
 #include "bigtorch/detail/load/match_checkpoint.h"
 #include "bigtorch/detail/load/prefix.h"
 #include "bigtorch/detail/load/rules.h"
+#include "bigtorch/detail/load/wrappers.h"
 
 namespace bigtorch::detail {
-
-[[nodiscard]] inline bool same_values(const LazyTensor& a, const LazyTensor& b) {
-  if (a.is_same(b)) return true;
-  // A tie saved at two precisions agrees at the lower one.
-  const at::ScalarType dtype = (a.nbytes() <= b.nbytes() ? a : b).scalar_type();
-  bool same = true;
-  for_each_slab(a.sizes(), a.scalar_type(), 8 * kMiB, [&](const auto& cut) {
-    const auto bytes = [&](const LazyTensor& t) {
-      return cut(t).read().to(dtype).view(-1).view(at::kByte);
-    };
-    same = same && bytes(a).equal(bytes(b));
-  });
-  return same;
-}
 
 /// Pairs the names when it is made, and throws only in finish(), so that several sets of tensors
 /// can be tried against one model.
@@ -46,6 +33,7 @@ class Matcher {
         allow_missing_(allow_missing),
         prefix_(find_prefix_change(tree_, wanted(), file_.tensors)),
         sources_(tree.size()) {
+    remove_wrappers_if_more_match();
     for (const int owner : tree_.owners()) {
       for (const int i : tree_.group(owner)) pair(i, prefix_.change.key_for(tree_[i].name));
       if (sources_[owner] == nullptr) note_absent(owner);
@@ -86,12 +74,13 @@ class Matcher {
       fail<CheckpointError>(origin_, " does not fit the model: ", join(misfits_));
     require_some_effect(unused);
     if (strict && !unused.empty())
-      fail<CheckpointError>(origin_, " has tensors that the model lacks: ", join(unused));
+      fail<CheckpointError>(origin_, " has tensors that the model lacks: ", join(unused),
+                            ". If the model is right without them, drop them with rules::ignore.");
     require_equal_ties();
     Match match{.report = {.unused_keys = unused,
                            .missing_keys = missing_keys_,
                            .kept_buffers = kept_buffers_,
-                           .prefix_change = prefix_.change.describe()}};
+                           .prefix_change = describe_changes()}};
     match.sources.reserve(sources_.size());
     for (const LazyTensor* source : sources_)
       match.sources.push_back(source != nullptr ? std::optional(*source) : std::nullopt);
@@ -114,11 +103,42 @@ class Matcher {
     return required.empty() ? parameters : required;
   }
 
+  void remove_wrappers_if_more_match() {
+    std::optional<Unwrapped> unwrapped = without_inner_wrappers(tree_, file_.tensors);
+    if (!unwrapped) return;
+    const auto unmatched = [&](const LazyTensors& tensors, const PrefixSearch& search) {
+      const auto under = [&](const PrefixChange& change) {
+        return count_unmatched(tree_, tree_.owners(), tensors, change, tree_.size());
+      };
+      // A change that is only suggested counts first, so that an error gives the best advice.
+      return std::pair(under(search.best_change()), under(search.change));
+    };
+    PrefixSearch search = find_prefix_change(tree_, wanted(), unwrapped->tensors);
+    if (unmatched(unwrapped->tensors, search) >= unmatched(file_.tensors, prefix_)) return;
+    file_.tensors = std::move(unwrapped->tensors);
+    prefix_ = std::move(search);
+    removed_wrappers_ = join(unwrapped->wrappers);
+  }
+
+  [[nodiscard]] std::string describe_changes() const {
+    const std::string of_prefix = prefix_.change.describe();
+    if (removed_wrappers_.empty()) return of_prefix;
+    return text(of_prefix, of_prefix.empty() ? "" : ", and ", "removed ", removed_wrappers_,
+                " from inside the keys");
+  }
+
   void pair(int index, const std::string& key) {
     const LazyTensor* source = file_.tensors.find(key);
     if (source == nullptr) return;
     used_.push_back(source);
     const auto& node = tree_[index];
+    // Early releases of torch had no tensors without dimensions, and Python still allows for that.
+    if (node.sizes.empty() && source->dim() == 1 && source->sizes()[0] == 1) {
+      Piece element = source->pieces()[0];
+      element.sizes.clear();
+      element.strides.clear();
+      file_.tensors.set(key, {source->scalar_type(), std::move(element)});
+    }
     if (why_unreadable(*source) == nullptr) check_fit(node, *source);
     if (sources_[node.owner] == nullptr) {
       sources_[node.owner] = source;
@@ -166,7 +186,7 @@ class Matcher {
 
   /// A parameter is not missing, nor allowed to be, if its layer is in the file in another form.
   void refuse_composites_for_absent(const std::vector<std::string>& unused) const {
-    const PrefixChange& change = prefix_.nearest ? prefix_.nearest->change : prefix_.change;
+    const PrefixChange& change = prefix_.best_change();
     std::unordered_set<std::string> layers;
     for (const int i : tree_.owners()) {
       if (tree_[i].is_parameter() && sources_[i] == nullptr)
@@ -209,6 +229,7 @@ class Matcher {
   std::string origin_;
   const std::vector<std::string>& allow_missing_;
   PrefixSearch prefix_;
+  std::string removed_wrappers_;
   /// For each node that owns a tie group, its tensor in the file, or null.
   std::vector<const LazyTensor*> sources_;
   /// Every tensor of the file that has a name in the model.

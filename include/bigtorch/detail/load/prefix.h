@@ -13,6 +13,29 @@
 
 namespace bigtorch::detail {
 
+/// Whether this is the name under which a wrapper keeps the module that it wraps. The wrappers are
+/// those of DistributedDataParallel, torch.compile, activation checkpointing and FSDP.
+[[nodiscard]] inline bool is_wrapper_name(std::string_view component) {
+  return component == "module" || component == "_orig_mod" ||
+         component == "_checkpoint_wrapped_module" || component == "_fsdp_wrapped_module" ||
+         component == "_fpw_module";
+}
+
+/// The wrappers' names at the start of a key, each with its dot.
+[[nodiscard]] inline std::string_view leading_wrappers(std::string_view key) {
+  std::size_t end = 0;
+  for (auto dot = key.find('.');
+       dot != std::string_view::npos && is_wrapper_name(key.substr(end, dot - end));
+       dot = key.find('.', end))
+    end = dot + 1;
+  return key.substr(0, end);
+}
+
+/// As the user would write it.
+[[nodiscard]] inline std::string rename_rule(std::string_view from, std::string_view to) {
+  return text("rules::rename(\"", from, "\", \"", to, "\")");
+}
+
 /// The model has `in_model` where the file has `in_file`. Names outside it are the same in both.
 struct PrefixChange {
   std::string in_file{};
@@ -23,14 +46,7 @@ struct PrefixChange {
     return wrappers() + name;
   }
 
-  /// What DistributedDataParallel and torch.compile put before every key.
-  [[nodiscard]] std::string wrappers() const {
-    std::string_view rest = in_file;
-    while (rest.starts_with("module.") || rest.starts_with("_orig_mod.")) {
-      rest.remove_prefix(rest.find('.') + 1);
-    }
-    return in_file.substr(0, in_file.size() - rest.size());
-  }
+  [[nodiscard]] std::string wrappers() const { return std::string(leading_wrappers(in_file)); }
 
   /// Swapping one real name for another could load a decoder into an encoder, so it is only ever
   /// suggested.
@@ -43,8 +59,11 @@ struct PrefixChange {
     return "replaced the prefix '" + in_file + "' by '" + in_model + "'";
   }
 
+  /// The rules that make the same change.
   [[nodiscard]] std::string as_rule() const {
-    return "rules::rename(\"" + in_file + "*\", \"" + in_model + "*\")";
+    const std::string rule = rename_rule(in_file + "*", in_model + "*");
+    return is_safe() || wrappers().empty() ? rule
+                                           : rule + ", " + rename_rule(wrappers() + "*", "*");
   }
 
   bool operator<(const PrefixChange& other) const {
@@ -89,6 +108,18 @@ inline void add_candidates(const std::string& name, const LazyTensors& tensors,
   }
 }
 
+/// Whether the change would put other tensors in the place of some that already have the right
+/// name, as renaming a decoder's keys would in a file whose encoder lacks one.
+[[nodiscard]] inline bool displaces_matches(const ModuleTree& tree, const std::vector<int>& wanted,
+                                            const LazyTensors& tensors,
+                                            const PrefixChange& change) {
+  return std::any_of(wanted.begin(), wanted.end(), [&](int i) {
+    const std::string& name = tree[i].name;
+    return name.starts_with(change.in_model) && tensors.contains(change.wrappers() + name) &&
+           tensors.contains(change.key_for(name));
+  });
+}
+
 struct NearPrefix {
   PrefixChange change;
   /// The parameters that it matches, as "5 of 6".
@@ -110,7 +141,8 @@ struct NearPrefix {
   std::size_t best = unmatched / 2 + 1;
   for (const auto& change : ranked) {
     const std::size_t left = count_unmatched(tree, wanted, tensors, change, best);
-    if (left >= best) continue;
+    if (left >= best || (!change.is_safe() && displaces_matches(tree, wanted, tensors, change)))
+      continue;
     best = left;
     nearest = {change, text(wanted.size() - left, " of ", wanted.size())};
   }
@@ -123,6 +155,10 @@ struct PrefixSearch {
   std::vector<std::string> rules_that_fit{};
   /// If there is none, the change that matches the most.
   std::optional<NearPrefix> nearest{};
+
+  [[nodiscard]] const PrefixChange& best_change() const {
+    return nearest ? nearest->change : change;
+  }
 };
 
 /// `wanted` are the parameters that a change must match.

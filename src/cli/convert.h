@@ -1,0 +1,104 @@
+#pragma once
+
+#include <bigtorch/checkpoint/save.h>
+
+#include "cli/inspect.h"
+#include "cli/model_folder.h"
+
+namespace cli {
+
+struct ConvertArguments {
+  std::filesystem::path out;
+  std::string dtype;
+  std::string quantize;
+  std::string max_shard_size = "5GB";
+};
+
+/// Prints nothing if there are no names.
+inline void print_names(const char* label, const std::set<std::string>& names) {
+  const char* separator = label;
+  for (const std::string& name : names)
+    std::cout << std::exchange(separator, ", ") << bigtorch::printable(name);
+  if (!names.empty()) std::cout << '\n';
+}
+
+inline std::set<std::string> keys_in(const std::map<std::string, std::string>& map) {
+  std::set<std::string> keys;
+  for (const auto& [key, value] : map) keys.insert(key);
+  return keys;
+}
+
+/// What goes with the checkpoint, which was opened as `source`. One file that is named by itself
+/// may have nothing to do with the others in its folder.
+inline ModelFolder companions_of(const bigtorch::Checkpoint& checkpoint,
+                                 const std::filesystem::path& source) {
+  const bool is_folder = std::filesystem::is_directory(source);
+  ModelFolder companions;
+  if (is_folder || source.extension() == ".json")
+    companions = read_model_folder(is_folder ? source : source.parent_path() / ".", checkpoint);
+  companions.files.merge(files_in_gguf(checkpoint.gguf()));
+  return companions;
+}
+
+inline void print_conversion(const bigtorch::Checkpoint& checkpoint, const ModelFolder& companions,
+                             const std::filesystem::path& out) {
+  std::cout << "wrote " << checkpoint.tensors().size() << " tensors to "
+            << bigtorch::printable(out.string()) << '\n';
+  print_left_out(checkpoint);
+  auto metadata = checkpoint.metadata();
+  metadata.erase("format");
+  print_names("left out: the header's metadata ", keys_in(metadata));
+  print_names("copied: ", keys_in(companions.files));
+  print_names("not copied: ", companions.others);
+}
+
+/// Writes one GGUF file, which has the model's config and tokenizer in its metadata.
+inline std::filesystem::path write_quantised(const bigtorch::Checkpoint& checkpoint,
+                                             ModelFolder& companions,
+                                             const ConvertArguments& arguments) {
+  std::filesystem::path out = arguments.out;
+  if (out.extension() != ".gguf") out /= "model.gguf";
+  FilesByName left = companions.files;
+  const bigtorch::GgufMetadata metadata =
+      checkpoint.gguf().empty() ? move_into_gguf(left) : checkpoint.gguf();
+  for (const auto& [name, bytes] : files_in_gguf(metadata)) left.erase(name);
+  for (const auto& [name, bytes] : left) {
+    companions.files.erase(name);
+    companions.others.insert(name);
+  }
+  bigtorch::save_gguf(checkpoint.tensors(), out,
+                      {arguments.quantize, metadata, terminal::progress_bar("writing")});
+  return out;
+}
+
+inline void convert(const bigtorch::Checkpoint& checkpoint, const std::filesystem::path& source,
+                    const ConvertArguments& arguments) {
+  const bool quantises = !arguments.quantize.empty();
+  if (!quantises && arguments.out.extension() == ".gguf")
+    throw bigtorch::Error("a GGUF file is written only with --quantize");
+  bigtorch::SaveOptions options{.max_shard_size = arguments.max_shard_size,
+                                .progress = terminal::progress_bar("writing")};
+  if (!arguments.dtype.empty()) options.dtype = bigtorch::parse_dtype(arguments.dtype);
+  const auto decoded = std::ranges::count_if(checkpoint.tensors(), [](const auto& item) {
+    return bigtorch::packing_of(item.second).has_value();
+  });
+  ModelFolder companions = companions_of(checkpoint, source);
+  describe_converted_weights(
+      companions.files,
+      {.dtype = options.dtype ? bigtorch::dtype_name(*options.dtype) : "", .decodes = decoded > 0});
+  if (quantises) {
+    const std::filesystem::path file = write_quantised(checkpoint, companions, arguments);
+    return print_conversion(checkpoint, companions, file);
+  }
+  bigtorch::save_tensors(checkpoint.tensors(), arguments.out, options);
+  write_model_files(companions.files, arguments.out);
+  print_conversion(checkpoint, companions, arguments.out);
+  if (!checkpoint.gguf().empty() && !companions.files.contains("config.json"))
+    std::cout << "left out: the GGUF metadata, which has the model's settings and tokenizer\n";
+  if (decoded > 0 && checkpoint.gguf().empty()) {
+    std::cout << "quantised weights written as their values: " << decoded
+              << " (--keep-codes copies their codes and scales instead)\n";
+  }
+}
+
+}  // namespace cli
