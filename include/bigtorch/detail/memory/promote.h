@@ -14,7 +14,10 @@ namespace bigtorch::detail {
 class Arrival {
  public:
   Arrival(const WeightRows& rows, Residents& residents, Residents::Claim claim)
-      : rows_(rows), residents_(residents), claim_(std::move(claim)) {}
+      : rows_(rows), residents_(residents), claim_(std::move(claim)) {
+    // A read takes memory of its own.
+    (void)claim_.take_memory(0);
+  }
 
   /// The requests point into this object.
   void add_requests(std::vector<ReadRequest>& requests) {
@@ -59,6 +62,14 @@ class Arrival {
   std::vector<LazyTensor> sources_;
 };
 
+/// Memory from malloc may not go back to the system when it is freed, so only small parts use it.
+[[nodiscard]] inline c10::Storage allocate_resident(c10::Device device, std::int64_t bytes,
+                                                    bool pinned) {
+  if (!device.is_cpu()) return allocate(device, bytes);
+  return bytes >= kSmallBytes ? allocate_pages(bytes, pinned)
+                              : at::empty({bytes}, at::kByte).storage();
+}
+
 /// Keeps a copy of rows that are on their weight's device, and ready on its current stream.
 inline void keep_copy(const StreamedWeight& weight, const StoredRows& stored, Residents& residents,
                       Residents::Claim claim) {
@@ -69,11 +80,8 @@ inline void keep_copy(const StreamedWeight& weight, const StoredRows& stored, Re
   if (!device.is_cpu()) entry->streams.push_back(current_stream(device));
   for (const at::Tensor& part : stored.parts) {
     const auto bytes = static_cast<std::int64_t>(part.nbytes());
-    // Memory from malloc may not go back to the system when it is freed.
-    const c10::Storage memory = !device.is_cpu() ? allocate(device, bytes)
-                                : bytes >= kSmallBytes
-                                    ? allocate_pages(bytes, device != weight.device)
-                                    : at::empty({bytes}, at::kByte).storage();
+    c10::Storage memory = entry->claim.take_memory(bytes);
+    if (!memory) memory = allocate_resident(device, bytes, /*pinned=*/device != weight.device);
     entry->stored.parts.push_back(view_of(memory, part.scalar_type(), part.sizes()).copy_(part));
   }
   if (!device.is_cpu()) entry->filled.emplace(current_stream(device));

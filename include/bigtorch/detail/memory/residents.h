@@ -33,10 +33,12 @@ class Residents {
     Claim(Claim&& other) noexcept
         : lease_(std::move(other.lease_)),
           residents_(std::exchange(other.residents_, nullptr)),
-          bytes_(other.bytes_) {}
+          bytes_(other.bytes_),
+          memory_(std::move(other.memory_)) {}
     Claim& operator=(Claim&&) = delete;
     ~Claim() {
       if (residents_ == nullptr) return;
+      memory_ = {};
       lease_ = {};
       residents_->used_ -= bytes_;
       residents_->announce_change();
@@ -44,10 +46,19 @@ class Residents {
 
     [[nodiscard]] std::int64_t bytes() const { return bytes_; }
 
+    /// The memory of the rows that made room, if it has just that size. New pages would cost more
+    /// than the read that they are to save.
+    [[nodiscard]] c10::Storage take_memory(std::int64_t bytes) {
+      c10::Storage memory = std::exchange(memory_, {});
+      return memory && size_of(memory) == bytes ? memory : c10::Storage();
+    }
+
    private:
+    friend class Residents;
     Lease lease_;
     Residents* residents_;
     std::int64_t bytes_;
+    c10::Storage memory_;
   };
 
   /// Rows in memory. They count for as long as anything holds this, even once they are dropped.
@@ -114,8 +125,16 @@ class Residents {
       return entries_.at(other).use_count() == 1;
     });
     if (!victims || is_claiming_) return std::nullopt;
-    for (const WeightRows& victim : *victims) drop(victim);
-    return std::make_optional<Claim>(*this, rows.resident_bytes(device_));
+    const std::int64_t bytes = rows.resident_bytes(device_);
+    c10::Storage memory;
+    for (const WeightRows& victim : *victims) {
+      const auto& parts = entries_.at(victim)->stored.parts;
+      if (device_.is_cpu() && size_of(parts[0].storage()) == bytes) memory = parts[0].storage();
+      drop(victim);
+    }
+    auto claim = std::make_optional<Claim>(*this, bytes);
+    if (memory && memory.use_count() == 1) claim->memory_ = std::move(memory);
+    return claim;
   }
 
   /// Only room that is free.
@@ -159,6 +178,7 @@ class Residents {
   void add(const StreamedWeight& weight, const Held& entry, bool is_outsize = false) {
     const WeightRows rows{&weight, entry->stored.rows};
     const std::lock_guard lock(mutex_);
+    // This may allocate, so it goes before the entry does.
     usage_.set_resident(rows, false);
     if (entries_.try_emplace(rows, entry).second) count_bytes(rows, 1);
     usage_.set_resident(rows, true);

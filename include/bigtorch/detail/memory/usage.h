@@ -57,7 +57,9 @@ class Usage {
     const double limit = worth(rows, range);
     note_use(rows, share);
     range.last_read = clock_;
-    return may_stay ? find_victims(bytes - free, limit, may_drop) : std::nullopt;
+    if (!may_stay) return std::nullopt;
+    prefer_victim_of_size(bytes, limit);
+    return find_victims(bytes - free, limit, may_drop);
   }
 
   void set_resident(const WeightRows& rows, bool is_resident) {
@@ -200,6 +202,18 @@ class Usage {
   void forget_unless(const Test& keeps) {
     std::erase_if(ranges_, [&](const auto& entry) { return !keeps(entry.second); });
     most_ranges_ = 2 * ranges_.size() + kSpareRanges;
+  }
+
+  /// Such a victim can hand its memory over as it is.
+  void prefer_victim_of_size(std::int64_t bytes, double limit) {
+    constexpr std::ptrdiff_t kReach = 16;
+    const auto end = victims_.rbegin() + std::min(kReach, std::ssize(victims_));
+    const auto match = std::find_if(victims_.rbegin(), end, [&](const WeightRows& rows) {
+      const auto range = ranges_.find(rows);
+      return rows.resident_bytes(device_) == bytes && range != ranges_.end() &&
+             range->second.is_resident && worth(rows, range->second) < limit;
+    });
+    if (match != end) std::rotate(victims_.rbegin(), match, match + 1);
   }
 
   /// Ranges of `bytes` in all, each worth less than `limit`. Their worth may have grown since the

@@ -75,6 +75,14 @@ class Window {
     predictor_.note_use(rows, in_sequence, /*was_prefetched=*/true);
   }
 
+  /// Starts to read rows that are certain to be asked for soon, as far as there is spare room.
+  void expect(c10::ArrayRef<WeightRows> coming) {
+    const std::lock_guard lock(mutex_);
+    for (const WeightRows& rows : coming) {
+      if (!slots_ || waiting_ || !read_ahead(rows, kPatience + std::ssize(coming))) return;
+    }
+  }
+
   /// One slot for each of the rows, filled or being filled. They must fit the window together. The
   /// caller owes one call of finish() for the lot, and one of let_go() for each. `riders` is the
   /// number of threads that are about to ask for the same: see Note [Convoy].
@@ -192,6 +200,17 @@ class Window {
     return rows.footprint(residents_.device()) <= capacity_;
   }
 
+  /// Returns false if they need a slot and there is no spare room. Their slot is then kept for that
+  /// many ops.
+  bool read_ahead(const WeightRows& rows, std::int64_t ops) {
+    if (slots_->find(rows) == nullptr) {
+      if (!needs_slot(rows)) return true;
+      if (!slots_->place({rows}, [&](const Slot& slot) { return is_spare(slot); })) return false;
+    }
+    slots_->find(rows)->wanted_until = ops_served_ + ops;
+    return true;
+  }
+
   /// Follows this thread's prediction, into the next pass too, for as long as there is spare room.
   void prefetch() noexcept {
     if (!slots_) return;
@@ -203,12 +222,8 @@ class Window {
         const WeightRows* next = predictor_.next(at);
         if (next == nullptr || *next == start) return;
         at = {at.last, *next};
-        Slot* slot = slots_->find(at.last);
-        if (slot == nullptr && !needs_slot(at.last)) continue;
-        const auto spare = [&](const Slot& other) { return is_spare(other); };
-        if (slot == nullptr && !slots_->place({at.last}, spare)) return;
-        slots_->find(at.last)->wanted_until = ops_served_ + kPatience;
-        ++ahead;
+        if (!read_ahead(at.last, kPatience)) return;
+        ahead += slots_->find(at.last) != nullptr ? 1 : 0;
       }
     } catch (const std::exception&) {
       // The op that needs the weight will meet the fault again, and report it.

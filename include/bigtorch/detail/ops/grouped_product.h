@@ -6,6 +6,34 @@
 
 namespace bigtorch::detail {
 
+/// Starts to read all the chosen experts at once, since a disk needs many reads to reach its rate.
+/// The stacks that follow in the same module will be asked for the same experts.
+inline void expect_experts(const at::Tensor& experts, const std::vector<std::int64_t>& chosen) {
+  if (!is_placeholder(experts) || weight_of(experts).streamed == nullptr || experts.numel() == 0)
+    return;
+  const Offloaded& weight = weight_of(experts);
+  // A rank reads only its share of each.
+  if (weight.shares) return;
+  const StreamedWeight& first = *weight.streamed;
+  std::vector<WeightRows> coming;
+  coming.reserve(2 * chosen.size());
+  for (const std::int64_t expert : chosen)
+    coming.push_back({&first, weight.rows_of(experts[expert])});
+  const auto& all = first.model->weights;
+  auto next =
+      std::ranges::upper_bound(all, first.cost.node, {}, [](auto& w) { return w.cost.node; });
+  for (; next != all.end() && next->cost.module == first.cost.module; ++next) {
+    if (!next->cost.by_row || next->device != first.device ||
+        next->stored.sizes[0] != experts.size(0))
+      continue;
+    const std::int64_t step = next->stored.all_rows().end / experts.size(0);
+    for (const std::int64_t expert : chosen)
+      coming.push_back({&*next, {expert * step, (expert + 1) * step}});
+  }
+  const auto steady = weight.pool->hold_steady();
+  weight.place->window.expect(coming);
+}
+
 /// Multiplies tokens that are sorted by expert with the stacked experts. `offsets` has the end of
 /// each expert's tokens. An expert without tokens is not read.
 [[nodiscard]] inline at::Tensor grouped_product(const at::Tensor& tokens, const at::Tensor& experts,
@@ -13,12 +41,18 @@ namespace bigtorch::detail {
   const at::Tensor ends = offsets.to(at::kCPU, at::kLong).contiguous();
   at::Tensor result =
       at::zeros({tokens.size(0), experts.size(2)}, tokens.options().device(experts.device()));
-  std::int64_t begin = 0;
+  const auto rows_for = [&](std::int64_t expert) {
+    const auto* end = ends.const_data_ptr<std::int64_t>() + expert;
+    return RowRange{expert == 0 ? 0 : end[-1], *end};
+  };
+  std::vector<std::int64_t> chosen;
   for (std::int64_t expert = 0; expert < ends.numel(); ++expert) {
-    const std::int64_t end = ends.const_data_ptr<std::int64_t>()[expert];
-    if (end > begin)
-      result.slice(0, begin, end).copy_(tokens.slice(0, begin, end).mm(experts[expert]));
-    begin = end;
+    if (rows_for(expert).size() > 0) chosen.push_back(expert);
+  }
+  expect_experts(experts, chosen);
+  for (const std::int64_t expert : chosen) {
+    const auto [begin, end] = rows_for(expert);
+    result.slice(0, begin, end).copy_(tokens.slice(0, begin, end).mm(experts[expert]));
   }
   return result;
 }

@@ -123,10 +123,15 @@ void for_each_companion(const ModuleTree& tree, int tensor, const Visit& visit) 
                   .bytes = stored != nullptr ? stored->bytes() : node.bytes()};
   if (cost.bytes == 0) return cost;
   const auto group = tree.group(tensor);
-  const bool lookup = std::all_of(group.begin(), group.end(), [&](int i) {
-    return tree[tree[i].parent].class_name.starts_with("Embedding") && node.sizes.size() == 2 &&
+  const auto is_table = [&](int i) {
+    return tree[tree[i].parent].class_name.starts_with("Embedding") &&
            last_component(tree[i].name) == "weight";
-  });
+  };
+  // An exported program has no class for a module that only holds a tie.
+  const bool lookup = node.sizes.size() == 2 && std::ranges::any_of(group, is_table) &&
+                      std::ranges::all_of(group, [&](int i) {
+                        return is_table(i) || tree[tree[i].parent].class_name == "Module";
+                      });
   cost.expert = expert_of(tree, tensor, expert_modules);
   if (cost.expert >= 0) cost.use = Use::kExpert;
   if (lookup) cost.use = Use::kLookup;

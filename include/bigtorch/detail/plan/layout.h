@@ -41,7 +41,8 @@ using Layouts = std::map<Placement, Layout>;
   if (demand.follows_use) {
     const std::int64_t typical = typical_need(demand.streamed);
     const std::int64_t all = total_bytes(demand.streamed);
-    range.ample = std::max(std::min(3 * typical, all / 2), std::min({4 * kMiB, all / 4, room / 8}));
+    range.ample = std::max({std::min(3 * typical, all / 2), std::min({4 * kMiB, all / 4, room / 8}),
+                            window_for_experts(demand.streamed, room)});
     const bool fits_beside = range.whole + std::min(range.ample, room) <= room;
     if (fits_beside) range.whole = std::max(std::min(typical, range.whole), range.least);
   }

@@ -84,6 +84,16 @@ void move_evenly(std::vector<Item>& from, std::vector<Item>& to, std::int64_t& r
   return 0;
 }
 
+/// The experts that a token has chosen from stacks are all read at once, so the window should hold
+/// a good part of their module.
+[[nodiscard]] inline std::int64_t window_for_experts(const Costs& streamed, std::int64_t room) {
+  std::int64_t largest = 0;
+  for (const auto& cost : streamed) {
+    if (cost.by_row && cost.use == Use::kExpert) largest = std::max(largest, cost.whole);
+  }
+  return std::min(largest / 2, room / 32);
+}
+
 struct WindowRange {
   /// Below this some op cannot run.
   std::int64_t least = 0;
@@ -110,7 +120,8 @@ struct WindowRange {
   range.whole = std::max(range.whole, range.least);
   const std::int64_t deep =
       std::max(range.whole + 2 * typical_need(streamed), std::min(4 * kMiB, room / 8));
-  range.ample = std::max({range.ample, range.whole, std::min(deep, total_bytes(streamed) / 2)});
+  range.ample = std::max({range.ample, range.whole, window_for_experts(streamed, room),
+                          std::min(deep, total_bytes(streamed) / 2)});
   return range;
 }
 
