@@ -21,12 +21,13 @@ struct AdapterState;
 /// loaded or dispatched again.
 class BIGTORCH_API Adapter {
  public:
+  /// For the library's own use. Get an adapter from load_adapter or make_adapter.
   explicit Adapter(std::shared_ptr<const detail::AdapterState> state) : state_(std::move(state)) {}
 
   /// The tensors that require a gradient, for an optimizer. Throws if the adapter is not trainable.
   [[nodiscard]] std::vector<at::Tensor> parameters() const;
 
-  /// Every tensor itself, not a copy, under its key in PEFT's file.
+  /// Returns every tensor itself, not a copy, under its key in PEFT's file.
   [[nodiscard]] StateDict tensors() const;
 
   /// For the library's own use.
@@ -36,6 +37,7 @@ class BIGTORCH_API Adapter {
   std::shared_ptr<const detail::AdapterState> state_;
 };
 
+/// Options for load_adapter.
 struct LoadAdapterOptions {
   /// Whether its tensors require a gradient, so that training can go on.
   bool trainable = false;
@@ -47,10 +49,11 @@ struct LoadAdapterOptions {
 [[nodiscard]] BIGTORCH_API Adapter load_adapter(ModuleRef model, const std::filesystem::path& path,
                                                 const LoadAdapterOptions& options = {});
 
-/// The defaults are those of PEFT's LoraConfig.
+/// Options for make_adapter. The defaults are those of PEFT's LoraConfig.
 struct AdapterOptions {
   /// The modules to adapt, by their whole names or their last components, such as "q_proj".
   std::vector<std::string> target_modules{};
+  /// The inner size of each pair of LoRA matrices, from 1 to 65,536.
   std::int64_t rank = 8;
   /// The adapter's term is scaled by alpha / rank.
   double alpha = 8;
@@ -72,6 +75,7 @@ BIGTORCH_API void save_adapter(const Adapter& adapter, const std::filesystem::pa
 /// the place of an outer guard's adapter for the same model. An op that cannot take it throws.
 class BIGTORCH_API AdapterGuard {
  public:
+  /// Does what use_adapter does.
   AdapterGuard(const Adapter& adapter, double strength);
   ~AdapterGuard();
   AdapterGuard(const AdapterGuard&) = delete;
@@ -82,7 +86,8 @@ class BIGTORCH_API AdapterGuard {
   std::unique_ptr<Scope> scope_;
 };
 
-/// `strength` multiplies the adapter's terms. With 0 the thread gets the base model.
+/// Applies the adapter on this thread for as long as the returned guard lives. `strength`
+/// multiplies the adapter's terms, so with 0 the thread gets the base model.
 [[nodiscard]] inline AdapterGuard use_adapter(const Adapter& adapter, double strength = 1) {
   return {adapter, strength};
 }

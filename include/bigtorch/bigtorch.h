@@ -1,6 +1,13 @@
 #pragma once
 
-// The whole public interface.
+/// @mainpage Reference
+/// Every public name is in the namespace @ref bigtorch. Most programs need only
+/// bigtorch::init_empty_weights or bigtorch::ExportedModule to make a model, and
+/// bigtorch::load_checkpoint_and_dispatch with bigtorch::LoadOptions to load it.
+
+/// @namespace bigtorch
+/// Big-model inference for LibTorch. bigtorch/bigtorch.h includes the whole public interface,
+/// except bigtorch/ranks/mpi.h and bigtorch/ranks/c10d.h, which need headers of their own.
 
 #include "bigtorch/adapter.h"
 #include "bigtorch/checkpoint/byte_source.h"

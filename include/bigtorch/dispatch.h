@@ -14,20 +14,25 @@
 
 namespace bigtorch {
 
+/// Options for dispatch_model.
 struct DispatchOptions {
-  /// Where offloaded weights are used. Default: the first GPU in the map, else the CPU.
+  /// The device that computes with offloaded weights. Default: the first GPU in the map, or else
+  /// the CPU.
   std::optional<Placement> main_device{};
-  /// Needed for disk entries that are in no checkpoint. They go to a file without a name there.
+  /// A weight that the map puts on "disk", and that is in no checkpoint, is written to a temporary
+  /// file in this folder.
   std::filesystem::path offload_dir{};
+  /// Whether buffers may be offloaded too.
   bool offload_buffers = false;
-  /// Limits for the window and for checking the map. Empty: none.
+  /// The bytes allowed on each device, which the map and the window must fit in. Empty: no limit.
   MaxMemory max_memory{};
-  /// As in LoadOptions.
+  /// As in LoadOptions::expert_modules.
   std::vector<std::string> expert_modules = detail::default_expert_modules();
+  /// As in LoadOptions::min_window.
   ByteSize min_window = 0;
   /// Counts the model in this pool's budgets, in place of `max_memory`. The map is obeyed.
   std::optional<MemoryPool> pool{};
-  /// As in LoadOptions.
+  /// As in LoadOptions::multiply_on_cpu.
   bool multiply_on_cpu = false;
 };
 
@@ -40,9 +45,11 @@ BIGTORCH_API LoadReport dispatch_model(ModuleRef model, const DeviceMap& device_
 /// `{.max_memory = {{"cpu", "6MB"}}}`, and take the budgets for a map.
 LoadReport dispatch_model(ModuleRef model, const DispatchOptions& options) = delete;
 
+/// Options for cpu_offload and disk_offload.
 struct OffloadOptions {
-  /// Default: the device of the first parameter.
+  /// The device that computes. Default: the device of the first parameter.
   std::optional<Placement> execution_device{};
+  /// Whether buffers are offloaded too.
   bool offload_buffers = false;
   /// Counts the model in this pool's budgets. Its weights then stay on the execution device for as
   /// long as the pool has no better use for the room.
@@ -52,21 +59,25 @@ struct OffloadOptions {
 /// Keeps every weight in RAM, and copies it to the execution device as it is used.
 BIGTORCH_API LoadReport cpu_offload(ModuleRef model, const OffloadOptions& options = {});
 
-/// Keeps every weight on disk.
+/// Keeps every weight on disk, and reads it as it is used. A weight that is in no checkpoint is
+/// written to a temporary file in `offload_dir`.
 BIGTORCH_API LoadReport disk_offload(ModuleRef model, const std::filesystem::path& offload_dir,
                                      const OffloadOptions& options = {});
 
+/// Options for undispatch_model.
 struct UndispatchOptions {
+  /// Where all tensors go. Default: the CPU.
   Placement device{};
 };
 
 /// Makes every tensor an ordinary one again, on one device. Parameters stay frozen.
 BIGTORCH_API void undispatch_model(ModuleRef model, const UndispatchOptions& options = {});
 
+/// Options for align_module_device.
 struct AlignOptions {
-  /// Default: where each weight is used.
+  /// The device that the data is put on. Default: the one that computes with each weight.
   std::optional<Placement> execution_device{};
-  /// Also the tensors of submodules.
+  /// Whether the tensors of submodules are included.
   bool recurse = true;
 };
 
@@ -74,6 +85,7 @@ struct AlignOptions {
 /// beyond the budget, and are read-only. No other thread may use the module as it begins or ends.
 class BIGTORCH_API AlignGuard {
  public:
+  /// Does what align_module_device does.
   AlignGuard(ModuleRef module, const AlignOptions& options);
   ~AlignGuard();
   AlignGuard(const AlignGuard&) = delete;
@@ -84,12 +96,14 @@ class BIGTORCH_API AlignGuard {
   std::vector<std::pair<at::Tensor, at::Tensor>> before_;
 };
 
+/// Reads a module's offloaded weights into memory for as long as the returned AlignGuard lives.
 [[nodiscard]] inline AlignGuard align_module_device(ModuleRef module,
                                                     const AlignOptions& options = {}) {
   return {module, options};
 }
 
-/// Every tensor as an ordinary CPU tensor. To write them to disk, save_model needs less memory.
+/// Returns every parameter and buffer as an ordinary CPU tensor. To write them to disk, save_model
+/// needs less memory.
 [[nodiscard]] inline StateDict get_state_dict_offloaded_model(ModuleRef model) {
   StateDict result;
   for (const auto& [name, tensor] : state_dict(model)) {

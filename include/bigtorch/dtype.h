@@ -64,13 +64,14 @@ using Spelling = std::string_view DtypeNames::*;
 
 }  // namespace detail
 
-/// Python's name, such as "bfloat16".
+/// Returns Python's name for the dtype, such as "bfloat16".
 [[nodiscard]] inline std::string dtype_name(c10::ScalarType dtype) {
   const auto name = detail::spell_dtype(&detail::DtypeNames::python, dtype);
   return name.empty() ? c10::toString(dtype) : std::string(name);
 }
 
-/// Reads Python's name, with or without "torch.", or fp32, fp16 or bf16.
+/// Reads a dtype's name, such as "float32", "torch.float32", "fp32", "fp16" or "bf16". Throws Error
+/// for other text.
 [[nodiscard]] inline c10::ScalarType parse_dtype(std::string_view name) {
   if (name.starts_with("torch.")) name.remove_prefix(6);
   if (name == "fp32" || name == "float") return c10::kFloat;

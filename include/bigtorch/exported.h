@@ -18,10 +18,11 @@ namespace bigtorch {
 struct ExportedInput {
   /// The argument's name. Within a nested argument, the keys and indices follow it: "cache.0".
   std::string name{};
-  /// An input of this dtype and on this device is used without a copy.
+  /// The dtype that the program expects.
   at::ScalarType dtype = at::kFloat;
+  /// The device on which the program takes this input. One that is elsewhere is copied there.
   c10::Device device = c10::kCPU;
-  /// A size that may vary is -1.
+  /// The input's shape. A size that may vary is -1.
   std::vector<std::int64_t> sizes{};
 };
 
@@ -36,22 +37,24 @@ class BIGTORCH_API ExportedModule : public torch::nn::Module, public detail::Has
   /// Register custom ops with TORCH_LIBRARY before this.
   explicit ExportedModule(const CheckpointLocation& archive);
 
-  /// Takes and returns the tensors in the order of Python's arguments and results, with nested
-  /// ones flattened. A number that may vary is a tensor of one element. Values that the export
-  /// fixed, such as None, are left out.
+  /// Runs the program. It takes and returns the tensors in the order of Python's arguments and
+  /// results, with nested ones flattened. A number that may vary is a tensor of one element. Values
+  /// that the export fixed, such as None, are left out.
   std::vector<at::Tensor> forward(const std::vector<at::Tensor>& inputs) const;
 
-  /// The same for one of methods(). Here and below, "" stands for the one that forward() runs.
+  /// Runs one of methods(), as forward() does. For every member that takes a `method`, "" stands
+  /// for the one that forward() runs.
   std::vector<at::Tensor> call(const std::string& method,
                                const std::vector<at::Tensor>& inputs) const;
 
-  /// The same with the names of inputs() and output_names().
+  /// Runs a method with tensors that have the names of inputs() and output_names().
   StateDict call_named(const StateDict& inputs, const std::string& method = "") const;
 
   /// The programs in the archive. forward() runs the only one, or that named "forward" or "model".
   [[nodiscard]] std::vector<std::string> methods() const;
+  /// Describes a method's inputs, in the order in which it takes them.
   [[nodiscard]] std::vector<ExportedInput> inputs(const std::string& method = "") const;
-  /// A dict's keys, or else "output", "output.0" and so on.
+  /// Names a method's results: a dict's keys, or else "output", "output.0" and so on.
   [[nodiscard]] std::vector<std::string> output_names(const std::string& method = "") const;
 
   /// Export fixes the mode, so eval() throws if the program was exported with active dropout or

@@ -22,30 +22,36 @@ BIGTORCH_API LoadReport load_checkpoint_and_dispatch(ModuleRef model,
                                                      const CheckpointLocation& checkpoint,
                                                      const LoadOptions& options = {});
 
-/// Loads without dispatching: parameters stay trainable, and disk entries become meta tensors that
-/// remember their source for dispatch_model. `device_map` must be a map, if given; by default each
-/// tensor stays on its device and empty ones go to the CPU. The options that plan are not used.
+/// Loads without dispatching, so parameters stay trainable. A weight that the map puts on "disk"
+/// becomes a meta tensor that remembers its source for dispatch_model.
+///
+/// `device_map` must be a map, if it is given. By default each tensor stays on its device, and
+/// empty ones go to the CPU. Throws Error if it is given `max_memory`, `compute_dtype`, `quantize`
+/// or `ranks`.
 BIGTORCH_API LoadReport load_checkpoint_in_model(ModuleRef model,
                                                  const CheckpointLocation& checkpoint,
                                                  const LoadOptions& options = {});
 
+/// Options for load_state_dict.
 struct StateDictOptions {
-  /// Tensors on "disk", or not in the map, go to the CPU.
+  /// Where each tensor goes. Those on "disk", and those not in the map, go to the CPU.
   DeviceMap device_map{};
-  /// For floating-point tensors, and an error if some are codes. Default: the file's.
+  /// The dtype for floating-point tensors. It is an error if some of them are the codes of a
+  /// quantised weight. Default: the file's.
   std::optional<at::ScalarType> dtype{};
-  /// As in CheckpointOptions.
+  /// As in CheckpointOptions::key.
   std::optional<std::string> key{};
+  /// Is told how far the reading has come, and may cancel it.
   Progress progress{};
-  /// As in CheckpointOptions.
+  /// As in CheckpointOptions::allow_partial.
   bool allow_partial = false;
-  /// As in CheckpointOptions.
+  /// As in CheckpointOptions::keep_codes.
   bool keep_codes = false;
-  /// As in CheckpointOptions.
+  /// As in CheckpointOptions::variant.
   std::string variant{};
-  /// As in CheckpointOptions.
+  /// As in CheckpointOptions::revision.
   std::string revision{};
-  /// As in CheckpointOptions.
+  /// As in CheckpointOptions::subfolder.
   std::string subfolder{};
 };
 

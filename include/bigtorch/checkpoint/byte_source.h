@@ -20,6 +20,7 @@ class BIGTORCH_API ByteSource {
 
   /// Fills `out` with the bytes from `offset` on, or throws. The range lies within size().
   virtual void read(std::int64_t offset, std::span<std::byte> out) const = 0;
+  /// The number of bytes in the file.
   [[nodiscard]] virtual std::int64_t size() const = 0;
   /// What error messages call it.
   [[nodiscard]] virtual const std::string& name() const = 0;

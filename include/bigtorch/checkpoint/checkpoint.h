@@ -13,13 +13,15 @@
 
 namespace bigtorch {
 
+/// Options for opening a Checkpoint.
 struct CheckpointOptions {
   /// Which entry of a nested torch.save file holds the weights, such as "ema" or "a.b"; "" takes
   /// everything, under dotted names. Default: the one state dict beside the training's state, and
   /// otherwise everything.
   std::optional<std::string> key{};
-  /// Where compressed tensors are unpacked, in a file without a name. Default: the temp folder for
-  /// a file, and nowhere for a ByteSource, whose tensors are then unpacked for each read.
+  /// The folder for the temporary file into which compressed tensors are unpacked. By default a
+  /// file uses the system's temporary folder, and a ByteSource's tensors are unpacked anew for each
+  /// read.
   std::filesystem::path offload_folder{};
   /// Lists a GGUF file's tensors with the names and the order of rows that it stores, even for the
   /// architectures that would get those of transformers.
@@ -46,20 +48,27 @@ struct CheckpointOptions {
 /// CheckpointError. Nothing in a file is ever run.
 class Checkpoint {
  public:
+  /// One file of the checkpoint.
   struct Shard {
+    /// The file's path, or the name of its ByteSource.
     std::filesystem::path path;
+    /// The file's format, such as "safetensors", "torch zip" or "gguf".
     std::string format;
+    /// The file's size.
     std::int64_t bytes = 0;
   };
 
+  /// Reads and checks the headers.
   BIGTORCH_API explicit Checkpoint(const CheckpointLocation& location,
                                    const CheckpointOptions& options = {});
 
+  /// Every tensor, by name.
   [[nodiscard]] const LazyTensors& tensors() const { return tensors_; }
+  /// The files that hold the tensors.
   [[nodiscard]] const std::vector<Shard>& shards() const { return shards_; }
   /// The free-form text of safetensors headers.
   [[nodiscard]] const std::map<std::string, std::string>& metadata() const { return metadata_; }
-  /// Empty unless this is a GGUF file.
+  /// The keys and values of a GGUF file. Empty for any other format.
   [[nodiscard]] const GgufMetadata& gguf() const { return gguf_; }
   /// The file or index that was opened, or the first source's name.
   [[nodiscard]] const std::filesystem::path& path() const { return path_; }
@@ -68,6 +77,7 @@ class Checkpoint {
   /// What belongs to the checkpoint but is not among tensors(), such as the entry "optimizer".
   [[nodiscard]] const std::vector<std::string>& left_out() const { return left_out_; }
 
+  /// Returns the tensor of that name. Throws CheckpointError if there is none.
   [[nodiscard]] const LazyTensor& at(const std::string& name) const {
     const LazyTensor* tensor = tensors_.find(name);
     if (tensor == nullptr)
@@ -85,8 +95,8 @@ class Checkpoint {
   std::vector<std::string> left_out_;
 };
 
-/// `path` itself if it exists, else the folder of that model id in the local Hugging Face cache.
-/// Of the options it uses `revision` and `subfolder`. Never uses the network.
+/// Returns `path` itself if it exists, or else the folder of that model id in the local Hugging
+/// Face cache. Of the options it uses `revision` and `subfolder`. It never uses the network.
 [[nodiscard]] BIGTORCH_API std::filesystem::path resolve_model_path(
     const std::filesystem::path& path, const CheckpointOptions& options = {});
 

@@ -12,8 +12,8 @@
 
 namespace bigtorch {
 
-/// Every integer type of the file becomes int64_t, and so do the elements of an array of booleans.
-/// Both floating types become double.
+/// One value of a GGUF file's metadata. Every integer type of the file becomes int64_t, and so do
+/// the elements of an array of booleans. Both floating types become double.
 using GgufValue = std::variant<bool, std::int64_t, double, std::string, std::vector<std::int64_t>,
                                std::vector<double>, std::vector<std::string>>;
 
@@ -21,14 +21,17 @@ using GgufValue = std::variant<bool, std::int64_t, double, std::string, std::vec
 class GgufMetadata {
  public:
   GgufMetadata() = default;
-  /// `origin` is what error messages call the file.
+  /// Takes the keys and values. `origin` is what error messages call the file.
   GgufMetadata(std::string origin, std::map<std::string, GgufValue> values)
       : origin_(std::move(origin)), values_(std::move(values)) {}
 
+  /// Every key with its value.
   [[nodiscard]] const std::map<std::string, GgufValue>& values() const { return values_; }
+  /// Whether there is no key.
   [[nodiscard]] bool empty() const { return values_.empty(); }
 
-  /// Null if the key is absent. Throws CheckpointError if it holds another type than `T`.
+  /// Returns the key's value, or null if the key is absent. Throws CheckpointError if it holds
+  /// another type than `T`.
   template <class T>
   [[nodiscard]] const T* find(std::string_view key) const {
     const auto found = values_.find(std::string(key));
@@ -38,7 +41,7 @@ class GgufMetadata {
                                   ", where ", kind_of(T()), " is needed");
   }
 
-  /// Throws CheckpointError if the key is absent too.
+  /// Returns the key's value. Throws CheckpointError if the key is absent or holds another type.
   template <class T>
   [[nodiscard]] const T& at(std::string_view key) const {
     const T* value = find<T>(key);

@@ -47,6 +47,7 @@ struct Piece {
 /// A tensor that has not been read. Slicing, transposing and joining it read nothing either.
 class LazyTensor {
  public:
+  /// For the library's own use.
   LazyTensor(at::ScalarType dtype, detail::Piece piece) : dtype_(dtype), sizes_(piece.sizes) {
     if (piece.strides.empty()) piece.strides = detail::dense_strides(sizes_);
     piece.start_index.assign(sizes_.size(), 0);
@@ -57,16 +58,23 @@ class LazyTensor {
   explicit LazyTensor(const at::Tensor& tensor)
       : LazyTensor(tensor.scalar_type(), piece_of(tensor)) {}
 
+  /// The dtype of the values.
   [[nodiscard]] at::ScalarType scalar_type() const { return dtype_; }
+  /// The shape.
   [[nodiscard]] at::IntArrayRef sizes() const { return sizes_; }
+  /// The number of dimensions.
   [[nodiscard]] std::int64_t dim() const { return std::ssize(sizes_); }
+  /// The size of the tensor that read() returns. For a quantised tensor, packing_of gives the
+  /// stored size.
   [[nodiscard]] std::int64_t nbytes() const { return detail::byte_size(sizes_, dtype_); }
+  /// For the library's own use.
   [[nodiscard]] const std::vector<detail::Piece>& pieces() const { return pieces_; }
 
-  /// A contiguous CPU tensor. Throws if a finite value overflows `dtype`.
+  /// Reads the values into a contiguous CPU tensor. Throws if a finite value overflows `dtype`.
   [[nodiscard]] BIGTORCH_API at::Tensor read(
       std::optional<at::ScalarType> dtype = std::nullopt) const;
 
+  /// Takes `length` indices from `start` along `dim`, as Tensor::narrow does.
   [[nodiscard]] LazyTensor narrow(std::int64_t dim, std::int64_t start, std::int64_t length) const {
     const std::size_t axis = wrap(dim, sizes_.size());
     if (start < 0 || length < 0 || length > sizes_[axis] - start) {
@@ -87,6 +95,7 @@ class LazyTensor {
     return result;
   }
 
+  /// Swaps two dimensions.
   [[nodiscard]] LazyTensor transpose(std::int64_t dim0, std::int64_t dim1) const {
     const std::size_t a = wrap(dim0, sizes_.size());
     const std::size_t b = wrap(dim1, sizes_.size());
@@ -100,6 +109,7 @@ class LazyTensor {
     return result;
   }
 
+  /// Inserts a dimension of size 1 at `dim`.
   [[nodiscard]] LazyTensor unsqueeze(std::int64_t dim) const {
     const std::size_t axis = wrap(dim, sizes_.size() + 1);
     LazyTensor result = *this;
@@ -112,7 +122,7 @@ class LazyTensor {
     return result;
   }
 
-  /// With its first two dimensions as one, as `flatten(0, 1)` gives a tensor.
+  /// Merges the first two dimensions into one, as `flatten(0, 1)` does.
   [[nodiscard]] LazyTensor merge_first_dims() const {
     const std::int64_t inner = sizes_[wrap(1, sizes_.size())];
     LazyTensor result(detail::Shape(sizes_.begin() + 1, sizes_.end()), dtype_);
@@ -131,6 +141,7 @@ class LazyTensor {
     return result;
   }
 
+  /// Joins tensors along `dim`. Throws Error if their dtypes or their other sizes differ.
   [[nodiscard]] static LazyTensor cat(const std::vector<LazyTensor>& parts, std::int64_t dim) {
     if (parts.empty()) detail::fail("there is nothing to concatenate");
     const std::size_t axis = wrap(dim, parts[0].sizes_.size());
@@ -166,7 +177,8 @@ class LazyTensor {
     }
   }
 
-  /// The one run of a file that holds this tensor just as memory would, or null.
+  /// For the library's own use: the one run of a file that holds this tensor just as memory would,
+  /// or null.
   [[nodiscard]] const detail::Piece* verbatim() const {
     if (pieces_.size() != 1) return nullptr;
     const detail::Piece& piece = pieces_[0];
@@ -215,6 +227,7 @@ class LazyTensor {
   std::vector<detail::Piece> pieces_;
 };
 
+/// Tensors that have not been read, by name.
 using LazyTensors = OrderedMap<std::string, LazyTensor>;
 
 namespace detail {

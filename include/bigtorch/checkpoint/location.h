@@ -14,6 +14,7 @@ namespace bigtorch {
 /// sources.
 class CheckpointLocation {
  public:
+  /// One source for each file.
   using Sources = std::vector<std::shared_ptr<const ByteSource>>;
 
   /// A file, an index, a folder, or a model id in the local Hugging Face cache.
@@ -28,11 +29,13 @@ class CheckpointLocation {
   template <std::derived_from<ByteSource> Source>
   CheckpointLocation(const std::vector<std::shared_ptr<Source>>& shards)
       : sources_(shards.begin(), shards.end()) {}
+  /// Every shard of a checkpoint, as a list in braces.
   CheckpointLocation(std::initializer_list<std::shared_ptr<const ByteSource>> shards)
       : sources_(shards) {}
 
-  /// Empty if the checkpoint is in sources.
+  /// The path or the model id. Empty if the checkpoint is in sources.
   [[nodiscard]] const std::filesystem::path& path() const { return path_; }
+  /// The sources. Empty if the checkpoint is at a path.
   [[nodiscard]] const Sources& sources() const { return sources_; }
 
  private:

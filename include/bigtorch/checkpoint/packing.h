@@ -11,12 +11,14 @@ namespace bigtorch {
 
 /// How a quantised tensor is stored, in its file and in a model.
 struct Packing {
-  /// Such as "Q4_K", or "Q4_K+Q6_K" if a rule has joined both.
+  /// The format's name, such as "Q4_K", or "Q4_K+Q6_K" if a rule has joined both.
   std::string format{};
+  /// The size of the packed tensor, with its scales.
   std::int64_t bytes = 0;
 };
 
-/// Nothing if the tensor is not quantised, or if rules have transposed it or cut its rows.
+/// Says how a tensor is packed. Returns nothing if it is not quantised, or if rules have transposed
+/// it or cut its rows.
 [[nodiscard]] BIGTORCH_API std::optional<Packing> packing_of(const LazyTensor& tensor);
 
 }  // namespace bigtorch

@@ -12,11 +12,14 @@
 
 namespace bigtorch {
 
+/// Options for save_model and save_tensors.
 struct SaveOptions {
   /// The most tensor data in one file, unless one tensor is larger.
   ByteSize max_shard_size = 5'000'000'000;
-  /// For floating-point tensors, and an error if some are codes. Default: each keeps its own.
+  /// The dtype for floating-point tensors. It is an error if some of them are the codes of a
+  /// quantised weight. Default: each keeps its own.
   std::optional<at::ScalarType> dtype{};
+  /// Is told how far the writing has come, and may cancel it.
   Progress progress{};
 };
 
@@ -26,18 +29,21 @@ struct SaveOptions {
 BIGTORCH_API void save_model(ModuleRef model, const std::filesystem::path& folder,
                              const SaveOptions& options = {});
 
-/// The same for tensors from anywhere, such as another Checkpoint.
+/// Does what save_model does for tensors from anywhere, such as another Checkpoint.
 BIGTORCH_API void save_tensors(const LazyTensors& tensors, const std::filesystem::path& folder,
                                const SaveOptions& options = {});
 
 /// Writes one safetensors file, which appears only once it is whole.
 BIGTORCH_API void save_file(const LazyTensors& tensors, const std::filesystem::path& file);
 
+/// Options for save_gguf.
 struct GgufOptions {
-  /// "q8_0" or "q4_k", for the matrices. Default: every tensor keeps its dtype.
+  /// Quantises the matrices to "q8_0" or "q4_k". Default: every tensor keeps its dtype.
   std::string quantize{};
-  /// Keys that say how another file was stored, such as those of a split, are left out.
+  /// The keys and values to write. Those that say how another file was stored, such as the keys of
+  /// a split file, are left out.
   GgufMetadata metadata{};
+  /// Is told how far the writing has come, and may cancel it.
   Progress progress{};
 };
 

@@ -18,9 +18,11 @@ namespace bigtorch {
 /// A dependency that has a parameter's name needs no rule.
 class LayerContainer {
  public:
+  /// Takes the names of the parameters, and the rules that make them from the checkpoint's tensors.
   explicit LayerContainer(std::initializer_list<std::string> parameter_names, KeyRules mapping = {})
       : names_(parameter_names), mapping_(std::move(mapping)) {}
 
+  /// Takes one of the checkpoint's tensors, and makes the parameters that were waiting for it.
   /// Throws, and changes nothing, for a name that leads to no parameter or that came before.
   void set_dependency(const std::string& name, const at::Tensor& value) {
     if (dependencies_.contains(name)) detail::fail("the dependency '", name, "' is already set");
@@ -49,15 +51,17 @@ class LayerContainer {
   /// Whether every parameter is also in its final place, in a flat buffer.
   [[nodiscard]] bool is_initialized() const { return is_populated() && flat_; }
 
+  /// The names that the constructor was given.
   [[nodiscard]] const std::vector<std::string>& parameter_names() const { return names_; }
 
+  /// Returns a parameter. Throws Error if it has no value yet.
   [[nodiscard]] const at::Tensor& operator[](const std::string& name) const {
     const at::Tensor* parameter = parameters_.find(name);
     if (parameter == nullptr) detail::fail("the parameter '", name, "' has no value");
     return *parameter;
   }
 
-  /// Takes each parameter from `views`, under `prefix`. For flatten and restore.
+  /// For the library's own use: takes each parameter from `views`, under `prefix`.
   void adopt(const StateDict& views, const std::string& prefix) {
     for (const auto& name : names_) parameters_.set(name, views.at(prefix + name));
     pending_ = {};

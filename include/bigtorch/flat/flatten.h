@@ -12,14 +12,19 @@
 
 namespace bigtorch {
 
+/// Writes a flat buffer's layout as JSON.
 [[nodiscard]] BIGTORCH_API std::string to_json(const FlatMetadata& metadata);
+/// Reads the JSON that to_json writes.
 [[nodiscard]] BIGTORCH_API FlatMetadata flat_metadata_from_json(std::string_view json);
 
-/// A safetensors file with the buffer as its one tensor. An older file is replaced atomically.
+/// Writes a safetensors file with the buffer as its one tensor. An older file is replaced
+/// atomically.
 BIGTORCH_API void save_flat_model(const FlatModel& flat, const std::filesystem::path& file);
+/// Reads the file that save_flat_model writes.
 [[nodiscard]] BIGTORCH_API FlatModel load_flat_model(const std::filesystem::path& file);
 
-/// Points the containers' parameters into the buffer, with no copy. Checks all before changing any.
+/// Points the containers' parameters into the buffer, with no copy. It checks all of them before it
+/// changes any.
 inline void restore_inference_model(const at::Tensor& buffer, const FlatMetadata& metadata,
                                     std::span<LayerContainer> transformer_containers,
                                     LayerContainer& non_transformer_container) {
@@ -36,7 +41,8 @@ inline void restore_inference_model(const at::Tensor& buffer, const FlatMetadata
       [&](auto& container, const std::string& prefix) { container.adopt(views, prefix); });
 }
 
-/// The same for a module, which may be empty. Tensors take the buffer's device and stored dtypes.
+/// Points a module's tensors into the buffer. The module may be empty. Its tensors take the
+/// buffer's device and the stored dtypes.
 inline void restore_inference_model(const at::Tensor& buffer, const FlatMetadata& metadata,
                                     ModuleRef model) {
   detail::restore_module(buffer, metadata, model, /*has_new_values=*/true);
@@ -58,7 +64,7 @@ inline void restore_inference_model(const at::Tensor& buffer, const FlatMetadata
   return flat;
 }
 
-/// The same for a module's parameters and buffers. A tie is stored once.
+/// Moves a module's parameters and buffers into one buffer. Tied tensors are stored once.
 [[nodiscard]] inline FlatModel flatten_inference_model(ModuleRef model,
                                                        const std::string& policy_name = "") {
   FlatModel flat = detail::flatten(named_module_tensors(model, {.recurse = true}), policy_name);

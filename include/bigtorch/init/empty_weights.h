@@ -13,6 +13,7 @@ namespace detail {
 class InitSession;
 }
 
+/// Options for init_empty_weights and init_on_device.
 struct InitOptions {
   /// Whether buffers go to the device too. Otherwise they are built as their constructors say.
   bool include_buffers = false;
@@ -21,11 +22,12 @@ struct InitOptions {
   ByteSize eager_bytes = 64 * 1024;
 };
 
-/// Modules built on this thread while it lives get their parameters on one device *when it ends*.
-/// It takes for a parameter what requires a gradient, so build frozen parameters with the factory
-/// forms below. Guards nest.
+/// Modules built on this thread while the guard lives get their parameters on one device *when it
+/// ends*. It treats a tensor as a parameter if it requires a gradient. To build frozen parameters,
+/// pass a function to init_on_device or init_empty_weights instead. Guards nest.
 class InitGuard {
  public:
+  /// Does what init_on_device does.
   BIGTORCH_API InitGuard(Placement device, const InitOptions& options);
   /// Computes the deferred buffers and members, which can throw, unless an exception is already in
   /// flight.
@@ -45,6 +47,7 @@ class InitGuard {
   int exceptions_ = std::uncaught_exceptions();
 };
 
+/// Returns an InitGuard, under which modules get their parameters on `device`.
 [[nodiscard]] inline InitGuard init_on_device(Placement device, const InitOptions& options = {}) {
   return {device, options};
 }
@@ -59,6 +62,7 @@ template <std::invocable Make>
   return model;
 }
 
+/// Returns an InitGuard, under which modules get parameters that take no memory.
 [[nodiscard]] inline InitGuard init_empty_weights(const InitOptions& options = {}) {
   return {c10::kMeta, options};
 }
@@ -74,6 +78,7 @@ template <std::invocable Make>
 /// innermost guard decides.
 class BIGTORCH_API EmptyInit {
  public:
+  /// With `enabled` false, the random fills run again within an outer guard.
   explicit EmptyInit(bool enabled = true);
   ~EmptyInit();
   EmptyInit(const EmptyInit&) = delete;

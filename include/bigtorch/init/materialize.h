@@ -46,6 +46,7 @@ void materialize_meta_tensors(Model& model, Placement device) {
   for (const auto& [module, reset] : resets) reset();
 }
 
+/// Whether any parameter or buffer is on the meta device. `recurse` includes those of submodules.
 [[nodiscard]] inline bool has_meta_device_parameters_or_buffers(ModuleRef module,
                                                                 bool recurse = true) {
   const StateDict tensors = named_module_tensors(module, {.recurse = recurse});
@@ -53,6 +54,7 @@ void materialize_meta_tensors(Model& model, Placement device) {
                      [](const auto& item) { return item.second.is_meta(); });
 }
 
+/// Whether any parameter of the optimizer is on the meta device.
 [[nodiscard]] inline bool has_meta_device_parameters_or_buffers(
     const torch::optim::Optimizer& optimizer) {
   const auto& groups = optimizer.param_groups();

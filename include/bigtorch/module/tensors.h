@@ -14,15 +14,19 @@
 
 namespace bigtorch {
 
+/// Tensors by name.
 using StateDict = OrderedMap<std::string, at::Tensor>;
 
+/// Options for named_module_tensors.
 struct NamedTensorsOptions {
+  /// Whether buffers are listed too.
   bool include_buffers = true;
-  /// Also the tensors of submodules.
+  /// Whether the tensors of submodules are listed too.
   bool recurse = false;
 };
 
-/// Parameters, then buffers. A tied tensor comes once, under its first name.
+/// Lists a module's parameters, and then its buffers. A tied tensor comes once, under its first
+/// name.
 [[nodiscard]] inline StateDict named_module_tensors(ModuleRef module,
                                                     const NamedTensorsOptions& options = {}) {
   const ModuleTree tree(module);
@@ -50,15 +54,17 @@ struct NamedTensorsOptions {
   return result;
 }
 
-/// Whether the tensor has no data of its own. Ops borrow its values, which may be resident or not.
+/// Whether the library holds the tensor's values, and lends them to each op that uses it. Such a
+/// tensor has no data pointer, even while its values are in memory.
 [[nodiscard]] inline bool is_offloaded(const at::Tensor& tensor) {
   return detail::backing_as<detail::Hollow>(tensor) != nullptr && !tensor.is_meta();
 }
 
+/// Options for set_module_tensor_to_device.
 struct SetTensorOptions {
   /// The new data, which is copied. Needed to leave the meta device.
   at::Tensor value{};
-  /// For floating-point tensors. Default: the dtype that the module's tensor has.
+  /// The new dtype, if the data is floating-point. Default: the dtype that the module's tensor has.
   std::optional<at::ScalarType> dtype{};
 };
 

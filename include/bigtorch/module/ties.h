@@ -9,6 +9,8 @@
 
 namespace bigtorch {
 
+/// The names of tied parameters, which are those that share their data, with one list for each
+/// group.
 using TiedGroups = std::vector<std::vector<std::string>>;
 
 /// The names of each group of parameters that share their data, sorted.

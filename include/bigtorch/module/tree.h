@@ -29,16 +29,20 @@ namespace bigtorch {
 class ModuleRef {
  public:
   // LibTorch's modules share their tensors through const, so const promises nothing here either.
+  /// Refers to a C++ module.
   ModuleRef(const torch::nn::Module& module) : eager_(const_cast<torch::nn::Module*>(&module)) {}
+  /// Refers to a TorchScript module.
   ModuleRef(const torch::jit::Module& module) : script_(&module) {}
+  /// Refers to the module behind a holder or a pointer.
   template <class Pointer>
   ModuleRef(const Pointer& pointer) requires requires {
     { *pointer } -> std::convertible_to<const torch::nn::Module&>;
   } : ModuleRef(static_cast<const torch::nn::Module&>(*pointer)) {
   }
 
-  /// Exactly one of these is not null.
+  /// The C++ module, or null if the model is TorchScript.
   [[nodiscard]] torch::nn::Module* eager() const { return eager_; }
+  /// The TorchScript module, or null if the model is a C++ module.
   [[nodiscard]] const torch::jit::Module* script() const { return script_; }
 
  private:
@@ -50,44 +54,58 @@ class ModuleRef {
 /// children, its buffers. Node 0 is the root.
 class ModuleTree {
  public:
+  /// What a node stands for.
   enum class Kind : std::uint8_t { kModule, kParameter, kBuffer };
 
+  /// One module, parameter or buffer.
   struct Node {
+    /// The full dotted name. The root's is empty.
     std::string name{};
+    /// What the node stands for.
     Kind kind = Kind::kModule;
+    /// The index of the module that holds it, or -1 for the root.
     int parent = -1;
     /// One past the last node under this one.
     int end = 0;
     /// A module's class, without namespace, template arguments or "Impl".
     std::string class_name{};
+    /// The C++ module that the node stands for, or null.
     torch::nn::Module* module = nullptr;
-    /// Undefined in a tree that was built from a checkpoint's names.
+    /// The parameter or buffer. It is undefined in a tree that was built from a checkpoint's names.
     at::Tensor tensor{};
+    /// A tensor's shape.
     detail::Shape sizes{};
+    /// A tensor's dtype.
     at::ScalarType dtype = at::kFloat;
-    /// Tied tensors form a list: `owner` is its first node, and `next_tied` the one after this, or
-    /// -1.
+    /// The first node of those that are tied to this tensor, which may be this node. -1 for a
+    /// module.
     int owner = -1;
+    /// The next node that is tied to this tensor, or -1.
     int next_tied = -1;
     /// The size that a load gives it, if that is known.
     std::optional<std::int64_t> assumed_bytes{};
     /// Whether any other tensor was using its storage when the tree was built.
     bool shares_storage = false;
 
+    /// Whether the node is a module.
     [[nodiscard]] bool is_module() const { return kind == Kind::kModule; }
+    /// Whether the node is a parameter.
     [[nodiscard]] bool is_parameter() const { return kind == Kind::kParameter; }
+    /// Whether the node is a buffer.
     [[nodiscard]] bool is_buffer() const { return kind == Kind::kBuffer; }
+    /// A tensor's size: `assumed_bytes` if that is set, or else what its shape and dtype take.
     [[nodiscard]] std::int64_t bytes() const {
       return assumed_bytes ? *assumed_bytes : detail::byte_size(sizes, dtype);
     }
   };
 
+  /// The deepest nesting of modules that a tree accepts.
   static constexpr int kMaxDepth = 256;
 
   ModuleTree() = default;
 
-  /// An assignment to a member of one of LibTorch's own modules, such as `b->weight = a->weight`,
-  /// is entered in that module's registry first.
+  /// Lists the model. An assignment to a member of one of LibTorch's own modules, such as
+  /// `b->weight = a->weight`, is entered in that module's registry first.
   BIGTORCH_API explicit ModuleTree(ModuleRef model);
 
   /// Returns a tree that has the named tensor, and its ties if asked, and may lack all else. It
@@ -96,6 +114,7 @@ class ModuleTree {
                                                       const std::string& tensor_name,
                                                       bool with_ties = true);
 
+  /// Throws Error if `depth` is more than kMaxDepth.
   static void check_depth(int depth) {
     if (depth > kMaxDepth) detail::fail("the model nests more than ", kMaxDepth, " levels deep");
   }
@@ -118,14 +137,17 @@ class ModuleTree {
     return index;
   }
 
+  /// The number of nodes.
   [[nodiscard]] int size() const { return static_cast<int>(nodes_.size()); }
+  /// The node with that index.
   [[nodiscard]] const Node& operator[](int index) const { return nodes_[index]; }
+  /// All nodes, in order.
   [[nodiscard]] const std::vector<Node>& nodes() const { return nodes_; }
 
   /// Whether the model is a frozen TorchScript module, whose code has weights that are in no node.
   [[nodiscard]] bool is_frozen_script() const { return is_frozen_script_; }
 
-  /// Null unless the model is a TorchScript module.
+  /// The TorchScript module, or null if the model is a C++ module.
   [[nodiscard]] const torch::jit::Module* script() const { return script_; }
 
   /// The first tensor of each tie group: every distinct tensor once.
@@ -151,6 +173,7 @@ class ModuleTree {
     return result;
   }
 
+  /// Whether the node `inner` is `outer` or lies under it.
   [[nodiscard]] bool contains(int outer, int inner) const {
     return outer <= inner && inner < nodes_[outer].end;
   }
@@ -160,7 +183,8 @@ class ModuleTree {
     for (const int i : group(index)) nodes_[i].assumed_bytes = bytes;
   }
 
-  /// Throws, with the nearest name, if there is no such node.
+  /// Returns the index of the node with that full name. Throws Error, with the nearest name, if
+  /// there is none.
   [[nodiscard]] int find(const std::string& name) const {
     for (int i = 0; i < size(); ++i) {
       if (nodes_[i].name == name) return i;
@@ -169,12 +193,14 @@ class ModuleTree {
                  nearest_name(name), "'");
   }
 
+  /// Does what find() does, and also throws if the name is a module's.
   [[nodiscard]] int find_tensor(const std::string& name) const {
     const int index = find(name);
     if (nodes_[index].is_module()) detail::fail("'", name, "' is a module, not a tensor");
     return index;
   }
 
+  /// Returns the node's name that is the fewest edits away from `name`.
   [[nodiscard]] std::string nearest_name(const std::string& name) const {
     std::pair<std::size_t, int> best{SIZE_MAX, 0};
     for (int i = 1; i < size(); ++i) {
@@ -183,6 +209,8 @@ class ModuleTree {
     return nodes_[best.second].name;
   }
 
+  /// Whether the node is a module of one of these classes. Namespaces, template arguments and
+  /// "Impl" are ignored.
   [[nodiscard]] bool has_class(int index, const std::vector<std::string>& classes) const {
     return nodes_[index].is_module() &&
            std::any_of(classes.begin(), classes.end(), [&](const std::string& name) {

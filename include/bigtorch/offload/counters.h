@@ -16,21 +16,22 @@ struct ModelTally;
 
 /// What streaming has cost since the dispatch, or since the last reset.
 struct Counters {
-  /// Fetched from the disk, the page cache or host RAM.
+  /// The bytes fetched from the disk, the page cache or host RAM.
   std::int64_t bytes_read = 0;
-  /// Of those, fetched on a wrong guess and never used.
+  /// The part of `bytes_read` that was fetched on a wrong guess and never used.
   std::int64_t bytes_wasted = 0;
   /// Time that ops waited for weights, summed over threads.
   double stall_seconds = 0;
-  /// Streamed weights that were on their way when an op asked, and those that were not.
+  /// Uses of a streamed weight whose read had begun before the op asked for it.
   std::int64_t prefetch_hits = 0;
+  /// Uses of a streamed weight whose read began only when the op asked for it.
   std::int64_t prefetch_misses = 0;
   /// The most that the library has held at once on each device, counted as it is allocated. For a
   /// model in a MemoryPool, these are the pool's.
   std::map<Placement, std::int64_t> peak_bytes{};
-  /// Uses of an offloaded weight that needed no read, because it had come to stay.
+  /// Uses of an offloaded weight that needed no read, because it was resident.
   std::int64_t resident_hits = 0;
-  /// The bytes of such weights that are now on the device that computes with them.
+  /// The bytes of offloaded weights that are now resident on the device that computes with them.
   std::int64_t resident_bytes = 0;
 };
 

@@ -15,24 +15,29 @@
 
 namespace bigtorch {
 
+/// Options for load_checkpoint_and_dispatch, load_checkpoint_in_model and preview_load. C++
+/// requires designated initializers to be written in the order of these fields.
 struct LoadOptions {
-  /// A DeviceMap, or "auto", "sequential", "balanced" or "balanced_low_0".
+  /// Where the weights go: a DeviceMap, or one of the strategies "auto" (the default),
+  /// "sequential", "balanced" and "balanced_low_0".
   DeviceMapOption device_map{};
-  /// Covers all that the library allocates on each device. Empty: what is free now, less headroom
-  /// for activations; or no limit, if `device_map` is a map.
+  /// The budget of each device, which covers all that the library allocates there. If it is empty,
+  /// a strategy takes what is free now, less headroom for activations, and a map has no limit.
   MaxMemory max_memory{};
-  /// For accelerate's strategies. "auto" needs none, since any split runs.
+  /// Classes whose instances accelerate's strategies keep on one device. "auto" needs none, because
+  /// a model runs however it is split.
   std::vector<std::string> no_split_module_classes{};
-  /// For what must be on disk and cannot be read in place, in files without names.
+  /// Weights are read from the checkpoint itself. Only one that must be on disk and cannot be read
+  /// in place is written to this folder, as a temporary file.
   std::filesystem::path offload_folder{};
   /// Whether buffers may be offloaded too.
   bool offload_buffers = false;
-  /// For floating-point weights. Default: the module's own.
+  /// The dtype for floating-point weights. Default: the module's own.
   std::optional<at::ScalarType> dtype{};
-  /// Without `dtype`, takes each weight's dtype from the file instead.
+  /// If `dtype` is not given, takes each weight's dtype from the file and not from the module.
   bool use_checkpoint_dtype = false;
-  /// Ops see this dtype, while large weights are kept in `dtype`, or else the file's, and converted
-  /// as they are used.
+  /// The dtype that ops see. Parameters of two or more dimensions are kept in `dtype`, or else in
+  /// the file's, and are converted as they are used.
   std::optional<at::ScalarType> compute_dtype{};
   /// Weights with one of these in their name, as whole components, load as fp32.
   std::vector<std::string> keep_in_fp32_modules{};
@@ -40,25 +45,29 @@ struct LoadOptions {
   bool strict = false;
   /// Patterns for the tensors that the file may lack. They stay as they are.
   std::vector<std::string> allow_missing{};
-  /// As in CheckpointOptions.
+  /// As in CheckpointOptions::key.
   std::optional<std::string> key{};
+  /// Changes to the checkpoint's names and layouts. See bigtorch::rules.
   KeyRules rules{};
-  /// CPU weights that need no conversion use the file's pages, at no copy. The kernel then decides
-  /// what stays in RAM, outside `max_memory`, and changing the file can crash the process.
+  /// Whether CPU weights that need no conversion use the file's own pages, with no copy. The kernel
+  /// then decides what stays in RAM, outside `max_memory`, and changing the file can crash the
+  /// process.
   bool mmap = false;
   /// Names of the modules whose children are experts, of which each token uses a few.
   std::vector<std::string> expert_modules = detail::default_expert_modules();
-  /// For a model in which one op takes more streamed weights than its own module's.
+  /// The least size of the window, which is the memory that streamed weights pass through. Set it
+  /// if a BudgetError says that one op takes more weights at once than the window holds.
   ByteSize min_window = 0;
+  /// Is told how far the load has come, and may cancel it.
   Progress progress{};
-  /// "q8_0" or "q4_k": quantises the matrices as they are read, and keeps them packed. Those that
+  /// Quantises the matrices to "q8_0" or "q4_k" as they are read, and keeps them packed. Those that
   /// do not fit in memory need `offload_folder`.
   std::string quantize{};
-  /// As in CheckpointOptions.
+  /// As in CheckpointOptions::variant.
   std::string variant{};
-  /// As in CheckpointOptions.
+  /// As in CheckpointOptions::revision.
   std::string revision{};
-  /// As in CheckpointOptions.
+  /// As in CheckpointOptions::subfolder.
   std::string subfolder{};
   /// Shares this pool's budgets with its other models, in place of `max_memory`.
   std::optional<MemoryPool> pool{};

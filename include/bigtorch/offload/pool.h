@@ -16,9 +16,9 @@ class Pool;
 /// any thread may use, and the models keep the pool alive.
 class BIGTORCH_API MemoryPool {
  public:
-  /// Each budget is what is free on that device now, less headroom for activations.
+  /// Makes a pool whose budget on each device is what is free now, less headroom for activations.
   MemoryPool();
-  /// Only the devices that are listed keep weights.
+  /// Makes a pool with these budgets. Only the devices that are listed keep weights.
   explicit MemoryPool(const MaxMemory& max_memory);
 
   /// The budgets as they stand.
@@ -28,7 +28,7 @@ class BIGTORCH_API MemoryPool {
   /// it returns. Throws BudgetError, and changes nothing, if the models need more than that.
   void set_max_memory(const MaxMemory& max_memory) const;
 
-  /// The sum over all its models, those that have left included.
+  /// Returns the sum of the counters of all its models, including those that have left.
   [[nodiscard]] Counters counters() const;
 
   /// Resets the counters of the pool and of each of its models.

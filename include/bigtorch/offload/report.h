@@ -13,24 +13,27 @@ struct LoadReport {
   /// Where each tensor is kept, or starts if its place follows its use. It can be given to a later
   /// load.
   DeviceMap device_map{};
-  /// Weights that are on a device that computes with them, and those fetched for each use.
+  /// The bytes of the tensors that start on the device that computes with them.
   std::int64_t resident_bytes = 0;
+  /// The bytes of the weights that start elsewhere, and are fetched when they are used.
   std::int64_t streamed_bytes = 0;
   /// The memory that the streamed weights pass through.
   std::int64_t window_bytes = 0;
-  /// In the checkpoint, and not in the model.
+  /// The names that are in the checkpoint and not in the model.
   std::vector<std::string> unused_keys{};
-  /// Not in the checkpoint, and allowed to be missing.
+  /// The tensors that the checkpoint lacks and that `allow_missing` covers.
   std::vector<std::string> missing_keys{};
-  /// Not in the checkpoint, and kept as the constructor computed them.
+  /// The buffers that the checkpoint lacks, which keep the values that the constructor computed.
   std::vector<std::string> kept_buffers{};
-  /// Such as "removed the prefix 'module.'". Empty if the keys matched as they are.
+  /// How the checkpoint's names were changed to fit, such as "removed the prefix 'module.'". Empty
+  /// if they matched as they are.
   std::string prefix_change{};
-  /// As in Checkpoint: the nested entry that was loaded, and what else the checkpoint holds.
+  /// The nested entry that was loaded, as in Checkpoint::key.
   std::string key{};
+  /// What else the checkpoint holds, as in Checkpoint::left_out.
   std::vector<std::string> left_out{};
 
-  /// `counters()` gives them as they stand now.
+  /// What streaming has cost. `counters()` gives the figures as they stand now.
   LiveCounters counters{};
 };
 

@@ -17,7 +17,8 @@
 
 namespace bigtorch {
 
-/// Reads "300", "10GB", "1.5 gb" or "2GiB". Units are bytes in any letter case.
+/// Reads a size such as "300", "10GB", "1.5 gb" or "2GiB". Units mean bytes, never bits, in any
+/// letter case. Throws Error for other text, including the ambiguous "500M".
 [[nodiscard]] inline std::int64_t convert_file_size_to_int(std::string_view size) {
   size = detail::trim(size);
   double number = -1;
@@ -40,15 +41,19 @@ namespace bigtorch {
 /// A number of bytes, or a string such as "20GiB".
 class ByteSize {
  public:
+  /// A number of bytes. Throws Error if it is negative or NaN.
   template <class T>
   requires std::is_arithmetic_v<T> ByteSize(T bytes) {
     const auto wide = static_cast<long double>(bytes);
     if (std::isnan(wide) || wide < 0) detail::fail(bytes, " is not a size");
     bytes_ = static_cast<std::int64_t>(std::min(wide, 0x1p62L));
   }
+  /// Reads the text as convert_file_size_to_int does.
   ByteSize(const char* size) : bytes_(convert_file_size_to_int(size)) {}
+  /// Reads the text as convert_file_size_to_int does.
   ByteSize(const std::string& size) : bytes_(convert_file_size_to_int(size)) {}
 
+  /// The number of bytes.
   operator std::int64_t() const { return bytes_; }
 
  private:
@@ -58,7 +63,7 @@ class ByteSize {
 /// Bytes allowed on each device.
 using MaxMemory = OrderedMap<Placement, ByteSize>;
 
-/// Reads "0=10GiB,cpu=300".
+/// Reads budgets from text such as "0=10GiB,cpu=300".
 [[nodiscard]] inline MaxMemory parse_max_memory(std::string_view text) {
   MaxMemory result;
   while (!detail::trim(text).empty()) {
@@ -76,9 +81,9 @@ using MaxMemory = OrderedMap<Placement, ByteSize>;
   return result;
 }
 
-/// The budgets in the order GPUs, CPU, disk. With none given, what is free now on each device,
-/// within any cgroup limit. A GPU that cannot be opened is left out, and so is the CPU if an
-/// integrated GPU uses its RAM.
+/// Returns the budgets in the order GPUs, CPU, disk. With none given, it returns what is free now
+/// on each device, within any cgroup limit. A GPU that cannot be opened is left out, and so is the
+/// CPU if an integrated GPU uses its RAM.
 [[nodiscard]] inline MaxMemory get_max_memory(const MaxMemory& max_memory = {}) {
   MaxMemory result;
   if (max_memory.empty()) {

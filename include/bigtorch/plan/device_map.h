@@ -14,8 +14,9 @@
 
 namespace bigtorch {
 
-/// The JSON that Python accelerate takes as a device map.
+/// Writes the JSON that Python's accelerate takes as a device map.
 [[nodiscard]] BIGTORCH_API std::string to_json(const DeviceMap& device_map);
+/// Reads a device map from accelerate's JSON.
 [[nodiscard]] BIGTORCH_API DeviceMap device_map_from_json(std::string_view json);
 
 /// Throws unless every tensor is placed and every key names something.

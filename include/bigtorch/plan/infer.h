@@ -14,13 +14,15 @@
 
 namespace bigtorch {
 
+/// Options for infer_auto_device_map.
 struct InferOptions {
   /// Bytes allowed on each device. Empty: what is free now, less headroom for activations.
   MaxMemory max_memory{};
   /// Classes whose instances stay on one device.
   std::vector<std::string> no_split_module_classes{};
-  /// As in SizeOptions.
+  /// As in SizeOptions::dtype.
   std::optional<at::ScalarType> dtype{};
+  /// As in SizeOptions::special_dtypes.
   SpecialDtypes special_dtypes{};
   /// Merges the entries under a module where they agree.
   bool clean_result = true;
@@ -39,10 +41,15 @@ struct InferOptions {
 [[nodiscard]] BIGTORCH_API DeviceMap infer_auto_device_map(ModuleRef model,
                                                            const InferOptions& options = {});
 
+/// Options for get_balanced_memory.
 struct BalanceOptions {
+  /// As in InferOptions::max_memory.
   MaxMemory max_memory{};
+  /// As in InferOptions::no_split_module_classes.
   std::vector<std::string> no_split_module_classes{};
+  /// As in SizeOptions::dtype.
   std::optional<at::ScalarType> dtype{};
+  /// As in SizeOptions::special_dtypes.
   SpecialDtypes special_dtypes{};
   /// Leaves GPU 0 as empty as possible.
   bool low_zero = false;

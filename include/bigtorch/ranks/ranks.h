@@ -33,10 +33,13 @@ class BIGTORCH_API Ranks {
   /// same number of bytes, which is a multiple of 8. One thread at a time calls it.
   using AllGather = std::function<at::Tensor(const at::Tensor& bytes)>;
 
-  /// For an engine that has no adapter. Nothing else may use that engine's group meanwhile.
+  /// Makes ranks over a transport other than MPI and c10d. Nothing else may use the group behind
+  /// `all_gather` while a model runs.
   Ranks(int rank, int size, AllGather all_gather);
 
+  /// This process's number, from 0.
   [[nodiscard]] int rank() const;
+  /// The number of processes.
   [[nodiscard]] int size() const;
 
   /// Returns the value of each rank, with which they can agree on a seed or the like.

@@ -12,6 +12,7 @@
 
 namespace bigtorch {
 
+/// A name and a value for patch_environment.
 struct EnvironmentVariable {
   /// The value is text or a number.
   template <class Value>
@@ -24,7 +25,9 @@ struct EnvironmentVariable {
     }
   }
 
+  /// The name, in upper case.
   std::string name;
+  /// The value, as text.
   std::string value;
 };
 
@@ -32,6 +35,7 @@ struct EnvironmentVariable {
 /// thread may use the environment meanwhile.
 class EnvironmentGuard {
  public:
+  /// Does what patch_environment does.
   EnvironmentGuard(std::initializer_list<EnvironmentVariable> variables) {
     for (const auto& [name, value] : variables) {
       if (name.empty() || name.find('=') != std::string::npos)
@@ -62,6 +66,8 @@ class EnvironmentGuard {
   std::vector<std::pair<std::string, std::optional<std::string>>> before_;
 };
 
+/// Sets the variables for as long as the returned guard lives. Throws Error for a name that is
+/// empty or has "=" in it.
 [[nodiscard]] inline EnvironmentGuard patch_environment(
     std::initializer_list<EnvironmentVariable> variables) {
   return variables;

@@ -15,11 +15,13 @@ namespace bigtorch {
 template <class Inner, class Pre, class Post>
 class ForwardWrapper : public torch::nn::Module {
  public:
+  /// Takes the same arguments as wrap_forward.
   ForwardWrapper(Inner inner, Pre pre, Post post)
       : inner_(std::move(inner)), pre_(std::move(pre)), post_(std::move(post)) {
     register_module("module", inner_);
   }
 
+  /// Calls `pre`, the wrapped module's forward, and `post`.
   template <class... Args>
   auto forward(Args... args) {
     if constexpr (std::is_void_v<std::invoke_result_t<Pre&, Args&...>>) {
@@ -31,6 +33,7 @@ class ForwardWrapper : public torch::nn::Module {
     }
   }
 
+  /// The module that this one wraps.
   [[nodiscard]] const Inner& wrapped() const { return inner_; }
 
  private:
@@ -39,14 +42,16 @@ class ForwardWrapper : public torch::nn::Module {
   Post post_;
 };
 
-/// `model` is a module holder or a shared_ptr. `pre(args&...)` may change the arguments, and what
-/// it returns lives until the call ends. `post(result)` gives the result.
+/// Wraps a model so that hooks run around its forward. `model` is a module holder or a shared_ptr.
+/// `pre(args&...)` may change the arguments, and what it returns lives until the call ends.
+/// `post(result)` gives the result.
 template <class Model, class Pre, class Post>
 [[nodiscard]] auto wrap_forward(Model model, Pre pre, Post post) {
   return std::make_shared<ForwardWrapper<Model, Pre, Post>>(std::move(model), std::move(pre),
                                                             std::move(post));
 }
 
+/// Wraps a model so that its fp16 and bf16 results are cast to fp32.
 template <class Model>
 [[nodiscard]] auto convert_outputs_to_fp32(Model model) {
   return wrap_forward(
@@ -57,6 +62,7 @@ template <class Model>
 /// Turns autocast on for this thread while it lives.
 class AutocastGuard {
  public:
+  /// Ops on devices of that type autocast to `dtype`.
   AutocastGuard(c10::DeviceType device_type, at::ScalarType dtype)
       : device_type_(device_type),
         was_enabled_(at::autocast::is_autocast_enabled(device_type)),
@@ -81,6 +87,7 @@ class AutocastGuard {
   at::ScalarType old_dtype_;
 };
 
+/// Wraps a model so that its forward runs under an AutocastGuard.
 template <class Model>
 [[nodiscard]] auto autocast(Model model, c10::DeviceType device_type, at::ScalarType dtype) {
   return wrap_forward(

@@ -62,20 +62,26 @@ decltype(auto) find_executable_batch_size(
   detail::fail<BudgetError>("no batch size from ", starting_batch_size, " down fits in memory");
 }
 
-/// Such as "1.5 KB". As in accelerate, each unit is 1024 times the last.
+/// Writes a size for people, such as "1.5 KB". As in accelerate, each unit is 1024 times the last.
 [[nodiscard]] BIGTORCH_API std::string convert_bytes(std::int64_t size);
 
-/// Equal for tensors that share a storage, for as long as it lives.
+/// Identifies a storage. It is equal for tensors that share one, for as long as that lives.
 struct StorageId {
+  /// The type of the storage's device.
   c10::DeviceType device_type = c10::kCPU;
+  /// The index of the storage's device, or -1 if it has none.
   int device_index = -1;
+  /// A number that no other living storage on that device has.
   std::uintptr_t address = 0;
+  /// The storage's size.
   std::int64_t bytes = 0;
 
+  /// Compares every field, so that it can be the key of a std::map.
   auto operator<=>(const StorageId&) const = default;
 };
 
-/// Tells empty and streamed weights apart too, though they have no data.
+/// Identifies a tensor's storage. It tells empty and streamed weights apart too, though they have
+/// no data.
 [[nodiscard]] BIGTORCH_API StorageId id_tensor_storage(const at::TensorBase& tensor);
 
 }  // namespace bigtorch
