@@ -16,8 +16,8 @@ namespace bigtorch {
 
 /// Options for dispatch_model.
 struct DispatchOptions {
-  /// The device that computes with offloaded weights. Default: the first GPU in the map, or else
-  /// the CPU.
+  /// The device that computes with offloaded weights. Default: the map's GPU with the lowest index,
+  /// or else the CPU.
   std::optional<Placement> main_device{};
   /// A weight that the map puts on "disk", and that is in no checkpoint, is written to a temporary
   /// file in this folder.
