@@ -12,3 +12,6 @@ target_link_libraries(bigtorch-bench-marks PRIVATE bigtorch_models CLI11::CLI11)
 
 add_executable(bigtorch-bench-pools pools.cpp)
 target_link_libraries(bigtorch-bench-pools PRIVATE bigtorch_models CLI11::CLI11)
+
+add_executable(bigtorch-bench-adapters adapters.cpp)
+target_link_libraries(bigtorch-bench-adapters PRIVATE bigtorch_models CLI11::CLI11)

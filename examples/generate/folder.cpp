@@ -31,8 +31,8 @@ ModelFiles open_model(const std::filesystem::path& name,
   // transformers would apply the adapter, so the weights beside it are not the whole model.
   if (const auto adapter = Config::read_if_there(path / "adapter_config.json")) {
     adapter->refuse(
-        "the folder holds a PEFT adapter, and adapters are not implemented. Merge it into its base "
-        "model with peft's merge_and_unload, and run the result");
+        "the folder holds a PEFT adapter. Name a folder that has the base model alone, and "
+        "give this one as --adapter");
   }
   const auto is_gguf = [](const auto& entry) { return entry.path().extension() == ".gguf"; };
   const bool is_gguf_model =

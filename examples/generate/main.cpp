@@ -36,6 +36,7 @@ struct Arguments {
   std::string max_memory;
   std::string offload_folder;
   std::string program;
+  std::string adapter;
   bool mmap = false;
   bool multiply_on_cpu = false;
   bool json = false;
@@ -183,6 +184,9 @@ void run(Arguments& arguments) {
   for (const Tokens& prompt : prompts) Generator(model, options).check(prompt);
   options.draft = load_draft(arguments);
   const auto report = load_model(*model, files, arguments, arguments.model);
+  std::optional<bigtorch::AdapterGuard> adapted;
+  if (!arguments.adapter.empty())
+    adapted.emplace(bigtorch::load_adapter(model->weights(), arguments.adapter), /*strength=*/1);
   watch.mark();
 
   std::optional<Printer> printer;
@@ -252,6 +256,7 @@ void define(CLI::App& app, Arguments& arguments) {
   terminal::add_location_flags(app, arguments.location);
   app.add_option("--program", arguments.program,
                  "A .pt2 file from bigtorch_export.py, to run in place of the built-in model");
+  app.add_option("--adapter", arguments.adapter, "A LoRA adapter for the model, as PEFT saves it");
   define_input(app, arguments);
   define_generation(app, arguments);
   app.add_option("--max-memory", arguments.max_memory,
