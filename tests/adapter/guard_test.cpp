@@ -12,8 +12,8 @@ namespace {
 
 /// An adapter of random values on the layer "0", with a scale of 1.
 Adapter random_adapter(ModuleRef model) {
-  const Adapter adapter = make_adapter(model, {.target_modules = {"0"}, .rank = 2, .alpha = 2});
-  for (const at::Tensor& factor : adapter.parameters()) factor.detach().normal_(0, 0.2);
+  const Adapter adapter = make_adapter(model, {.target_modules = {"0"}, .rank = 21, .alpha = 21});
+  for (const at::Tensor& factor : adapter.parameters()) factor.detach().normal_(0, 0.1);
   return adapter;
 }
 
@@ -76,6 +76,8 @@ TEST(Adapters, EverySpellingOfAProductTakesTheAdapterAndPassesItsGradient) {
       const auto gradients = torch::autograd::grad({output.sum()}, inputs);
       const auto wanted = torch::autograd::grad({expected.sum()}, inputs);
       for (std::size_t i = 0; i < 3; ++i) EXPECT_TRUE(close(gradients[i], wanted[i], 1e-3));
+      const torch::NoGradGuard no_grad;
+      EXPECT_TRUE(close(spelling(x, first_weight(model)), expected, 1e-3));
     }
   }
 }
@@ -117,8 +119,11 @@ TEST(Adapters, EarlierViewsAndLaterLoadsKeepTheAdapter) {
     EXPECT_TRUE(close(saved.input.mm(earlier) + saved.reference->parameters()[1], expected));
     EXPECT_TRUE(close(model->forward(saved.input), expected));
   }
+  EXPECT_ERROR(align_module_device(model), "'0.weight'", "adapter");
   undispatch_model(model);
   EXPECT_TRUE(close(model->forward(saved.input), expected));
+  std::jthread([&] { model->to(at::kDouble); }).join();
+  EXPECT_TRUE(close(model->forward(saved.input.to(at::kDouble)).to(at::kFloat), expected));
 }
 
 TEST(Adapters, AnInnerGuardReplacesOnlyTheAdapterOfItsOwnModel) {
