@@ -1,8 +1,12 @@
 #include "adapter/terms.h"
 
+#include <ATen/autocast_mode.h>
 #include <ATen/ops/dropout.h>
 
 #include <array>
+
+#include "bigtorch/detail/core/invariant.h"
+#include "kernels/low_rank.h"
 
 namespace bigtorch::detail {
 namespace {
@@ -120,6 +124,48 @@ std::optional<LoraTerm> lora_term(const Call& call, const std::optional<Product>
       call_with(call, {lora_input(call[0].toTensor(), place), target.a, c10::IValue()});
   const std::int64_t channels = 1 - view.dim();
   return LoraTerm{hidden.movedim(channels, -1), target.b.flatten(1).t(), scale, channels};
+}
+
+bool suits_few_rows(const Call& call, const Product& product, const TargetPlace& place) {
+  constexpr std::int64_t kFewRows = 8;
+  const AdapterTarget& target = *place.target;
+  const auto is_dense_fp32 = [](const at::Tensor& t) {
+    return t.defined() && t.is_cpu() && t.has_storage() && !t.is_nested() &&
+           t.scalar_type() == at::kFloat && t.is_contiguous() && !t.is_neg() &&
+           !t._is_zerotensor() && !is_marked(t) && !t._fw_grad(/*level=*/0).defined();
+  };
+  if (!is_dense_fp32(product.left) || !is_dense_fp32(target.a) || !is_dense_fp32(target.b) ||
+      product.left.numel() > kFewRows * target.a.size(1) || product.left.numel() == 0) {
+    return false;
+  }
+  const at::Tensor& matrix = product.right;
+  const bool is_target =
+      matrix.is_cpu() && matrix.has_storage() && matrix.scalar_type() == at::kFloat &&
+      place.dtype == at::kFloat && !matrix.is_neg() &&
+      matrix.storage().unsafeGetStorageImpl() == place.storage._unsafe_get_target() &&
+      byte_range(matrix) == place.bytes;
+  const std::optional<MatrixBlock> block = is_target ? block_shown(matrix, place) : std::nullopt;
+  const bool trains = target.a.requires_grad() || target.b.requires_grad() ||
+                      call.find([](const at::Tensor& t) { return t.requires_grad(); }).defined();
+  return block && block->transposed != target.transposed &&
+         !(trains && c10::GradMode::is_enabled()) && !at::autocast::is_autocast_enabled(at::kCPU);
+}
+
+at::Tensor add_to_few_rows(const at::Tensor& result, const Product& product,
+                           const TargetPlace& place) {
+  const AdapterTarget& target = *place.target;
+  const kernels::LowRank factors{target.a.const_data_ptr<float>(), target.b.const_data_ptr<float>(),
+                                 target.a.size(1), target.a.size(0), target.b.size(0)};
+  const double scale = target.scale * place.use->strength * product.alpha.toDouble();
+  at::Tensor sum = result.contiguous();
+  const std::int64_t rows = product.left.numel() / factors.inputs;
+  check_invariant(sum.numel() == rows * factors.outputs, "a product has a row for each input row");
+  for (std::int64_t row = 0; row < rows; ++row) {
+    kernels::add_low_rank(factors, static_cast<float>(scale),
+                          product.left.const_data_ptr<float>() + row * factors.inputs,
+                          sum.data_ptr<float>() + row * factors.outputs);
+  }
+  return sum;
 }
 
 }  // namespace bigtorch::detail

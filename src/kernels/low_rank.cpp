@@ -1,0 +1,41 @@
+#include "kernels/low_rank.h"
+
+#include <hwy/highway.h>
+
+#include <vector>
+
+namespace bigtorch::detail::kernels {
+namespace {
+
+namespace hn = hwy::HWY_NAMESPACE;
+
+/// Reading the factors is the limit, so the vectors that every CPU has are wide enough.
+HWY_INLINE float thin_dot(const float* left, const float* right, std::int64_t count) {
+  const hn::CappedTag<float, 4> tag;
+  const auto lanes = static_cast<std::int64_t>(hn::Lanes(tag));
+  const auto term = [&](std::int64_t at) {
+    return hn::Mul(hn::LoadU(tag, left + at), hn::LoadU(tag, right + at));
+  };
+  auto sums = hn::Zero(tag);
+  std::int64_t i = 0;
+  for (; i + 4 * lanes <= count; i += 4 * lanes) {
+    sums = hn::Add(sums, hn::Add(hn::Add(term(i), term(i + lanes)),
+                                 hn::Add(term(i + 2 * lanes), term(i + 3 * lanes))));
+  }
+  for (; i + lanes <= count; i += lanes) sums = hn::Add(sums, term(i));
+  float sum = hn::GetLane(hn::SumOfLanes(tag, sums));
+  for (; i < count; ++i) sum += left[i] * right[i];
+  return sum;
+}
+
+}  // namespace
+
+void add_low_rank(const LowRank& factors, float scale, const float* input, float* output) {
+  const auto [a, b, inputs, rank, outputs] = factors;
+  std::vector<float> hidden(rank);
+  for (std::int64_t i = 0; i < rank; ++i) hidden[i] = thin_dot(a + i * inputs, input, inputs);
+  for (std::int64_t i = 0; i < outputs; ++i)
+    output[i] += scale * thin_dot(b + i * rank, hidden.data(), rank);
+}
+
+}  // namespace bigtorch::detail::kernels
