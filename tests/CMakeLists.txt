@@ -36,19 +36,23 @@ if(BIGTORCH_BUILD_EXAMPLES)
   endif()
 endif()
 
-# The suite runs twice, the second time with an accelerator present. The simulator displaces any real
-# one, so it gets processes of its own.
-if(NOT CMAKE_CXX_FLAGS MATCHES "-fsanitize")
-  gtest_discover_tests(bigtorch_tests DISCOVERY_TIMEOUT 120 TEST_FILTER "-Simulated*" PROPERTIES TIMEOUT 600)
-  gtest_discover_tests(bigtorch_tests DISCOVERY_TIMEOUT 120 TEST_PREFIX simulated. EXTRA_ARGS --simulate
-                       PROPERTIES LABELS simulated TIMEOUT 600)
-  return()
-endif()
+# add_shards(NAME COUNT ARGUMENT...): runs the tests in a few processes, each of which takes a third
+# of a second to start, or several under a sanitizer.
+function(add_shards name count)
+  foreach(shard RANGE 1 ${count})
+    math(EXPR index "${shard} - 1")
+    add_test(NAME ${name}.${shard} COMMAND bigtorch_tests --gtest_brief=1 ${ARGN})
+    set_tests_properties(${name}.${shard} PROPERTIES LABELS ${name} ENVIRONMENT
+                                                     "GTEST_TOTAL_SHARDS=${count};GTEST_SHARD_INDEX=${index}")
+  endforeach()
+endfunction()
 
-# A process takes seconds to start under a sanitizer, so each runs many tests, and the simulator runs
-# only those that use it.
-foreach(shard RANGE 3)
-  add_test(NAME shard${shard} COMMAND bigtorch_tests --gtest_brief=1 --gtest_filter=-Simulated*)
-  set_tests_properties(shard${shard} PROPERTIES ENVIRONMENT "GTEST_TOTAL_SHARDS=4;GTEST_SHARD_INDEX=${shard}")
-endforeach()
-add_test(NAME simulated COMMAND bigtorch_tests --gtest_brief=1 --gtest_filter=Device*:Simulated* --simulate)
+# The suite runs twice, the second time with an accelerator present. The simulator displaces any real
+# one, so it gets processes of its own. Under a sanitizer it runs only the tests that need it.
+if(CMAKE_CXX_FLAGS MATCHES "-fsanitize")
+  add_shards(sanitized 4 --gtest_filter=-Simulated*)
+  add_shards(simulated 1 --gtest_filter=Device*:Simulated* --simulate)
+else()
+  gtest_discover_tests(bigtorch_tests DISCOVERY_TIMEOUT 120 TEST_FILTER "-Simulated*" PROPERTIES TIMEOUT 600)
+  add_shards(simulated 8 --simulate)
+endif()
