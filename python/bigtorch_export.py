@@ -83,6 +83,16 @@ def _stand_ins(model: torch.nn.Module) -> Iterator[None]:
             module._parameters.update(parameters)
 
 
+def strip(program: torch.export.ExportedProgram) -> torch.export.ExportedProgram:
+    """Drops the example and the stack traces, which are large and have this machine's paths."""
+    program.example_inputs = None
+    for module in program.graph_module.modules():
+        for node in module.graph.nodes:
+            for key in ("stack_trace", "from_node", "torch_fn", "source_fn_stack"):
+                node.meta.pop(key, None)
+    return program
+
+
 def _export(model: torch.nn.Module, method: Method) -> torch.export.ExportedProgram:
     root = model
     if method.function is not None:
@@ -98,13 +108,7 @@ def _export(model: torch.nn.Module, method: Method) -> torch.export.ExportedProg
     program = torch.export.export(
         root, method.args, method.kwargs, dynamic_shapes=method.dynamic_shapes, strict=False
     )
-    # These make up most of an archive, and have paths of this machine in them.
-    program.example_inputs = None
-    for module in program.graph_module.modules():
-        for node in module.graph.nodes:
-            for key in ("stack_trace", "from_node", "torch_fn", "source_fn_stack"):
-                node.meta.pop(key, None)
-    return program
+    return strip(program)
 
 
 def save(
@@ -255,7 +259,8 @@ def causal_method(model: Any, with_cache: bool = True) -> Method:
             return self.keys, self.values
 
         def get_seq_length(self) -> int:
-            return self.total - self.places.shape[0]
+            past: int = self.total - self.places.shape[0]
+            return past
 
         def get_mask_sizes(self, *_: Any) -> tuple[int, int]:
             return self.total, 0

@@ -27,6 +27,7 @@ ROOT = Path(__file__).resolve().parents[2]
 OUT = ROOT / "tests/fixtures/exported"
 sys.path.insert(0, str(ROOT / "python"))
 import bigtorch_export  # noqa: E402
+from bigtorch_export import strip  # noqa: E402
 
 Pair = namedtuple("Pair", "low high")
 pytree._register_namedtuple(Pair, serialized_type_name="fixtures.Pair")
@@ -229,15 +230,6 @@ def named(tree, names=None):
     return result
 
 
-def stripped(program):
-    program.example_inputs = None
-    for module in program.graph_module.modules():
-        for node in module.graph.nodes:
-            for key in ("stack_trace", "from_node", "torch_fn", "source_fn_stack"):
-                node.meta.pop(key, None)
-    return program
-
-
 def write(name, programs, edit=lambda record, data: data, compress=True):
     """Large graphs are compressed, to keep the fixtures small."""
     buffer = io.BytesIO()
@@ -265,9 +257,9 @@ def case(name, model, calls, shapes=None, decomposed=False, fixed=(), compress=T
         dynamic_shapes=shapes,
         strict=strict,
     )
-    write(name, stripped(program), compress=compress)
+    write(name, strip(program), compress=compress)
     if decomposed:
-        write(f"{name}_decomposed", stripped(program.run_decompositions()))
+        write(f"{name}_decomposed", strip(program.run_decompositions()))
     tensors = {}
     for i, call in enumerate(calls):
         given = [key for key in call if key not in fixed]
@@ -312,7 +304,7 @@ def write_language():
     with torch.device("meta"):
         tied = nn.Sequential(nn.Embedding(8, 4), nn.Linear(4, 8, bias=False))
         tied[1].weight = tied[0].weight
-        write("meta", stripped(torch.export.export(tied, (torch.zeros(3, dtype=torch.long),))))
+        write("meta", strip(torch.export.export(tied, (torch.zeros(3, dtype=torch.long),))))
 
 
 def write_features():
@@ -323,8 +315,8 @@ def write_features():
     case("guarded", Guarded(), [{"x": r(6)}, {"x": r(9)}], ({0: Dim.AUTO},), compress=False)
     case("guarded_strict", Guarded(), [{"x": r(6)}, {"x": r(9)}], ({0: Dim.AUTO},), strict=True)
     variadic = torch.export.export(Variadic(), (r(6),), dynamic_shapes={"xs": ({0: Dim.AUTO},)})
-    write("guarded_variadic", stripped(variadic))
-    write("chain", stripped(torch.export.export(Chain(), (r(2),))))
+    write("guarded_variadic", strip(variadic))
+    write("chain", strip(torch.export.export(Chain(), (r(2),))))
     call = {"pair": Pair(r(2), r(2)), "items": [r(5), {"b": r(5)}], "absent": None, "factor": 3}
     case("nested", Nested(), [call | {"extra": r(4)}], fixed=("factor",))
     case("mutates", Mutates(), [{"x": r(4), "memory": r(2, 4)} for _ in range(3)], decomposed=True)
@@ -336,9 +328,9 @@ def write_features():
     trains = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4))
     case("training", trains, [{"input": r(5, 4)}, {"input": r(5, 4)}], decomposed=True)
     linears = {name: torch.export.export(nn.Linear(2, 2), (r(2),)) for name in ("one", "two")}
-    write("two_models", {name: stripped(program) for name, program in linears.items()})
+    write("two_models", {name: strip(program) for name, program in linears.items()})
     offsets = {str(value): torch.export.export(Offset(value), (r(2),)) for value in (3, 4)}
-    write("two_offsets", {name: stripped(program) for name, program in offsets.items()})
+    write("two_offsets", {name: strip(program) for name, program in offsets.items()})
 
 
 def write_experts():
@@ -359,12 +351,12 @@ def write_refusals():
 
         return edit
 
-    negate = stripped(torch.export.export(Negate(), (torch.ones(3),)))
+    negate = strip(torch.export.export(Negate(), (torch.ones(3),)))
     write("unknown_op", negate, replacing(("aten.neg.", "aten.from_the_future.")))
     write("unregistered_op", negate, replacing(("aten.neg.default", "absent.op.default")))
     write("newer_schema", negate, replacing(('"major": 8', '"major": 9')))
     write("reads_file", negate, replacing(("aten.neg.", "aten.from_file.")))
-    linear = stripped(torch.export.export(nn.Linear(2, 2), (torch.ones(2),)))
+    linear = strip(torch.export.export(nn.Linear(2, 2), (torch.ones(2),)))
     write("pickled", linear, replacing(('"use_pickle": false', '"use_pickle": true')))
     write("short_record", linear, lambda name, data: data[:4] if "weight_" in name else data)
     write("deep", negate, lambda name, data: b"[" * 100_000 if "/models/" in name else data)
