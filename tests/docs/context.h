@@ -2,6 +2,8 @@
 
 // What the snippets in docs/ take for granted.
 
+#include <malloc.h>
+
 #include <bigtorch/bigtorch.h>
 #include <torch/script.h>
 #include <torch/torch.h>
