@@ -88,16 +88,17 @@ set_up() {
   local torch
   existing_libtorch
   if [[ -z "$torch" && -n "$conda" ]]; then
-    conda_env "$deps/conda" "libtorch=$conda_torch=cpu_*mkl*" "${small_packages[@]}"
+    conda_env "$deps/conda" "libtorch=$conda_torch=cpu_*mkl*" "${small_packages[@]}" mpich
     torch="$deps/conda"
     prefix_path="$torch"
     PATH+=":$deps/conda/bin"
   elif [[ -n "$conda" ]]; then
-    conda_env "$deps/small" "${small_packages[@]}"
+    conda_env "$deps/small" "${small_packages[@]}" mpich
     prefix_path="$torch;$deps/small"
     PATH+=":$deps/small/bin"
   else
-    distribution_packages nlohmann-json3-dev libgtest-dev libcli11-dev libonig-dev libutf8proc-dev zlib1g-dev libhwy-dev ninja-build
+    distribution_packages nlohmann-json3-dev libgtest-dev libcli11-dev libonig-dev libutf8proc-dev zlib1g-dev libhwy-dev \
+      libopenmpi-dev openmpi-bin ninja-build
     [[ -n "$torch" ]] || pypi_libtorch
     prefix_path="$torch"
   fi
@@ -117,15 +118,16 @@ set_up_checks() {
   "$deps/checks/bin/pip" install --quiet --requirement .ci/requirements.txt
 }
 
-download_gpt2() {
+# download_model ID FOLDER: into that folder of $deps.
+download_model() {
   need curl curl
-  mkdir -p "$deps/gpt2"
+  mkdir -p "$deps/$2"
   for file in config.json tokenizer.json model.safetensors; do
-    [[ -e "$deps/gpt2/$file" ]] && continue
-    say "downloading $file of openai-community/gpt2 into $deps/gpt2"
-    curl --fail --location --retry 3 --progress-bar --output "$deps/gpt2/$file.part" \
-      "${HF_ENDPOINT:-https://huggingface.co}/openai-community/gpt2/resolve/main/$file"
-    mv "$deps/gpt2/$file.part" "$deps/gpt2/$file"
+    [[ -e "$deps/$2/$file" ]] && continue
+    say "downloading $file of $1 into $deps/$2"
+    curl --fail --location --retry 3 --progress-bar --output "$deps/$2/$file.part" \
+      "${HF_ENDPOINT:-https://huggingface.co}/$1/resolve/main/$file"
+    mv "$deps/$2/$file.part" "$deps/$2/$file"
   done
 }
 

@@ -18,6 +18,11 @@ target_link_libraries(
 
 add_executable(bigtorch-generate generate/main.cpp)
 target_link_libraries(bigtorch-generate PRIVATE bigtorch_models CLI11::CLI11)
+if(MPI_CXX_FOUND)
+  target_link_libraries(bigtorch-generate PRIVATE MPI::MPI_CXX)
+  target_compile_definitions(bigtorch-generate PRIVATE BIGTORCH_WITH_MPI)
+  set_target_properties(bigtorch-generate PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
+endif()
 
 if(BIGTORCH_INSTALL)
   install(TARGETS bigtorch-generate)

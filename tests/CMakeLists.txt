@@ -18,9 +18,18 @@ add_source_group(bigtorch_tests files formats io load exported)
 add_source_group(bigtorch_tests runtime adapter memory ops weight)
 add_source_group(bigtorch_tests devices support simulator device ranks)
 
+file(GLOB pages CONFIGURE_DEPENDS "${PROJECT_SOURCE_DIR}/docs/*.md")
+# MPI keeps memory to the end, which a sanitizer would report.
+if(MPI_CXX_FOUND AND MPIEXEC_EXECUTABLE AND NOT CMAKE_CXX_FLAGS MATCHES "-fsanitize")
+  add_source_group(bigtorch_tests devices mpi)
+  target_link_libraries(bigtorch_tests PRIVATE MPI::MPI_CXX)
+  target_compile_definitions(bigtorch_tests PRIVATE BIGTORCH_MPIEXEC="${MPIEXEC_EXECUTABLE}")
+else()
+  list(FILTER pages EXCLUDE REGEX "/ranks\\.md$")
+endif()
+
 # The manual's snippets are compiled, each as the body of a function.
 include(docs/Snippets.cmake)
-file(GLOB pages CONFIGURE_DEPENDS "${PROJECT_SOURCE_DIR}/docs/*.md")
 write_snippets(snippets.cpp "#include \"docs/context.h\"\n" "SNIPPET {" "}" ${pages})
 target_sources(bigtorch_tests PRIVATE "${CMAKE_CURRENT_BINARY_DIR}/snippets.cpp")
 
@@ -53,6 +62,7 @@ if(CMAKE_CXX_FLAGS MATCHES "-fsanitize")
   add_shards(sanitized 4 --gtest_filter=-Simulated*)
   add_shards(simulated 1 --gtest_filter=Device*:Simulated* --simulate)
 else()
-  gtest_discover_tests(bigtorch_tests DISCOVERY_TIMEOUT 120 TEST_FILTER "-Simulated*" PROPERTIES TIMEOUT 600)
-  add_shards(simulated 8 --simulate)
+  gtest_discover_tests(bigtorch_tests DISCOVERY_TIMEOUT 120 TEST_FILTER "-Simulated*:DISABLED_MpiRank.*"
+                       PROPERTIES TIMEOUT 600)
+  add_shards(simulated 8 --gtest_filter=-Mpi.* --simulate)
 endif()

@@ -8,6 +8,7 @@
 
 #include "cli/location.h"
 #include "cli/terminal.h"
+#include "job.h"
 #include "measure.h"
 #include "model_files.h"
 #include "models.h"
@@ -43,6 +44,8 @@ struct Arguments {
   bool summary = false;
   /// The budgets, if the model shares them with a draft.
   std::optional<bigtorch::MemoryPool> pool;
+  bool mpi = false;
+  std::optional<bigtorch::Ranks> ranks;
 };
 
 /// Whether weights of this dtype are multiplied faster in fp32, as they are by a CPU that has no
@@ -56,6 +59,10 @@ bool is_faster_in_fp32(std::optional<at::ScalarType> dtype, const bigtorch::MaxM
   return dtype == at::kHalf || !(has("avx512_bf16") || has("amx_bf16") || has("bf16"));
 }
 
+bool on_any_rank(bool condition, const std::optional<bigtorch::Ranks>& ranks) {
+  return ranks ? std::ranges::max(ranks->all_gather(condition ? 1 : 0)) > 0 : condition;
+}
+
 /// What the files call for, with the command line's choices over it.
 bigtorch::LoadOptions load_options(const Arguments& arguments, const ModelArguments& model,
                                    bigtorch::LoadOptions options) {
@@ -64,6 +71,7 @@ bigtorch::LoadOptions load_options(const Arguments& arguments, const ModelArgume
   if (!options.pool) options.max_memory = budgets;
   options.multiply_on_cpu = arguments.multiply_on_cpu;
   options.mmap = arguments.mmap;
+  options.ranks = arguments.ranks;
   options.quantize = model.quantize;
   options.offload_folder = arguments.offload_folder;
   const auto dtype_if_given = [](const std::string& name) {
@@ -72,7 +80,7 @@ bigtorch::LoadOptions load_options(const Arguments& arguments, const ModelArgume
   if (!model.dtype.empty() || !model.compute_dtype.empty()) {
     options.dtype = dtype_if_given(model.dtype);
     options.compute_dtype = dtype_if_given(model.compute_dtype);
-  } else if (is_faster_in_fp32(options.dtype, budgets)) {
+  } else if (on_any_rank(is_faster_in_fp32(options.dtype, budgets), arguments.ranks)) {
     options.compute_dtype = at::kFloat;
   }
   // A tensor that the model has no place for means that the config does not describe the weights.
@@ -110,6 +118,10 @@ GeneratorOptions generator_options(const Arguments& arguments, const ModelFiles&
   options.ends_at_stop = arguments.token_ids.empty();
   const bool is_filtered = options.sampling.top_k != 0 || options.sampling.top_p != 1;
   options.sampling.temperature = arguments.temperature.value_or(is_filtered ? 1 : 0);
+  if (const auto ranks = arguments.ranks) {
+    options.agree = [ranks](std::int64_t value) { return ranks->all_gather(value)[0]; };
+    options.seed = options.agree(static_cast<std::int64_t>(options.seed));
+  }
   return options;
 }
 
@@ -150,8 +162,21 @@ void show_figures(const Totals& totals, const Stopwatch& watch, const GeneratorO
   std::cerr << '\n';
 }
 
+void add_figures_of_each_rank(nlohmann::ordered_json& result, const bigtorch::LoadReport& report,
+                              const bigtorch::Ranks& ranks) {
+  nlohmann::ordered_json own = result;
+  own["resident_bytes"] = report.resident_bytes;
+  own["bytes_read"] = report.counters().bytes_read;
+  for (const char* key : {"resident_bytes", "streamed_bytes", "bytes_read",
+                          "disk_read_bytes_per_token", "peak_rss_bytes", "baseline_rss_bytes"}) {
+    const std::vector<std::int64_t> all = ranks.all_gather(own.value(key, std::int64_t{0}));
+    for (std::size_t rank = 0; rank < all.size(); ++rank) result["ranks"][rank][key] = all[rank];
+  }
+}
+
 void show_json(const std::vector<Tokens>& texts, const Totals& totals, const Stopwatch& watch,
-               const GeneratorOptions& options, const bigtorch::LoadReport& report) {
+               const GeneratorOptions& options, const bigtorch::LoadReport& report,
+               const std::optional<bigtorch::Ranks>& ranks) {
   nlohmann::ordered_json result{{"token_ids", texts}};
   if (texts.size() == 1) result["token_ids"] = texts[0];
   watch.add_to(result);
@@ -161,6 +186,7 @@ void show_json(const std::vector<Tokens>& texts, const Totals& totals, const Sto
   result["proposed"] = totals.proposed;
   result["accepted"] = totals.accepted;
   if (options.sampling.temperature > 0) result["seed"] = options.seed;
+  if (ranks) add_figures_of_each_rank(result, report, *ranks);
   std::cout << result.dump() << '\n';
 }
 
@@ -200,7 +226,7 @@ void run(Arguments& arguments) {
     totals.add(step, watch);
     if (printer) printer->add(step);
   });
-  arguments.json ? show_json(texts, totals, watch, options, report)
+  arguments.json ? show_json(texts, totals, watch, options, report, arguments.ranks)
                  : show_figures(totals, watch, options);
   if (arguments.summary)
     std::cerr << (arguments.pool ? arguments.pool->summary() : report.counters.summary());
@@ -273,7 +299,14 @@ void define(CLI::App& app, Arguments& arguments) {
                "With a GPU, let the CPU compute each token's products with the weights in RAM");
   app.add_flag("--summary", arguments.summary, "Say where the time and the bytes went");
   app.add_flag("--json", arguments.json, "Print token ids and figures as JSON");
-  app.callback([&] { run(arguments); });
+  app.add_flag("--mpi", arguments.mpi, "Share the model among the ranks that mpirun started");
+  app.callback([&] {
+    if (!arguments.mpi) return run(arguments);
+    run_as_rank([&](const bigtorch::Ranks& ranks) {
+      arguments.ranks = ranks;
+      run(arguments);
+    });
+  });
 }
 
 }  // namespace
@@ -281,6 +314,8 @@ void define(CLI::App& app, Arguments& arguments) {
 
 int main(int argc, char** argv) {
   generate::Arguments arguments;
-  return terminal::run_program("bigtorch-generate", argc, argv,
-                               [&](CLI::App& app) { generate::define(app, arguments); });
+  const int status = terminal::run_program(
+      "bigtorch-generate", argc, argv, [&](CLI::App& app) { generate::define(app, arguments); });
+  generate::end_job_unless_joined(argc, argv);
+  return status;
 }

@@ -5,8 +5,12 @@
 #include <malloc.h>
 
 #include <bigtorch/bigtorch.h>
+#include <bigtorch/ranks/c10d.h>
 #include <torch/script.h>
 #include <torch/torch.h>
+#ifdef BIGTORCH_MPIEXEC
+#include <bigtorch/ranks/mpi.h>
+#endif
 
 #include "support/models.h"
 

@@ -10,10 +10,10 @@ namespace bigtorch {
 
 /// Runs one of our programs.
 struct Command {
-  /// Each word of `command` is one argument.
-  explicit Command(const std::vector<std::string>& command) {
+  /// Each word of `command` is one argument. `launcher` is shell text to put before it.
+  explicit Command(const std::vector<std::string>& command, const std::string& launcher = {}) {
     const TempFolder folder;
-    std::string line = "CUDA_VISIBLE_DEVICES= '" BIGTORCH_BIN_DIR "'/";
+    std::string line = "CUDA_VISIBLE_DEVICES= " + launcher + " '" BIGTORCH_BIN_DIR "'/";
     for (const auto& word : command) line += "'" + word + "' ";
     const int result =
         std::system(c10::str(line, ">", folder / "out", " 2>", folder / "err").c_str());
