@@ -15,3 +15,8 @@ target_link_libraries(bigtorch-bench-pools PRIVATE bigtorch_models CLI11::CLI11)
 
 add_executable(bigtorch-bench-adapters adapters.cpp)
 target_link_libraries(bigtorch-bench-adapters PRIVATE bigtorch_models CLI11::CLI11)
+
+if(MPI_CXX_FOUND)
+  add_executable(bigtorch-bench-all-gather all_gather.cpp)
+  target_link_libraries(bigtorch-bench-all-gather PRIVATE MPI::MPI_CXX)
+endif()
