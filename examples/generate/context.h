@@ -16,7 +16,10 @@ using Texts = std::map<std::size_t, Tokens>;
 /// extend texts, take tokens back and drop texts as it likes.
 class Context {
  public:
-  explicit Context(LanguageModel& model) : model_(model) {}
+  explicit Context(LanguageModel& model) : model_(&model) {}
+
+  /// Goes on with another copy of the same model, and keeps the cache.
+  void replace_model(LanguageModel& model) { model_ = &model; }
 
   /// One pass of the model. Returns the logits after each of the `last` last tokens of each text,
   /// as fp32 [texts, last, vocabulary] on the CPU. Copying them there is the only wait for a GPU.
@@ -32,13 +35,13 @@ class Context {
       padding.push_back(longest - std::ssize(text));
       // Token 0 stands in for padding, and for a token that a draft's vocabulary lacks.
       for (std::int64_t i = std::ssize(text) - count; i < std::ssize(text); ++i)
-        input.push_back(i < 0 || text[i] >= model_.vocab_size ? 0 : text[i]);
+        input.push_back(i < 0 || text[i] >= model_->vocab_size ? 0 : text[i]);
     }
     // If the pass throws, the next one starts afresh.
     cached_.clear();
     cache_.rearrange(rows, padding, longest - count);
     const torch::Tensor result =
-        model_.forward(torch::tensor(input).view({-1, count}), cache_, last);
+        model_->forward(torch::tensor(input).view({-1, count}), cache_, last);
     cached_ = texts;
     return result.cpu().to(torch::kFloat);
   }
@@ -59,7 +62,7 @@ class Context {
     return count;
   }
 
-  LanguageModel& model_;
+  LanguageModel* model_;
   Cache cache_;
   Texts cached_;
 };

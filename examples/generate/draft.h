@@ -18,8 +18,12 @@ class Draft {
 
   virtual ~Draft() = default;
 
-  /// Sees the prompts of a new batch, so that the first guesses take no longer than later ones.
-  virtual void start(const Texts& /*prompts*/) {}
+  /// Comes before the first guesses for a batch or after a rest, so that they take no longer than
+  /// later ones.
+  virtual void prepare(const Texts& /*texts*/) {}
+
+  /// Says that no guesses will be wanted for a while.
+  virtual void rest() {}
 
   /// Appends at most `count` guesses to each text.
   virtual void extend(Texts& texts, std::int64_t count, const Choose& choose) = 0;
@@ -28,11 +32,19 @@ class Draft {
 /// Guesses with a smaller model or a quantised copy, which should have the same tokenizer.
 class ModelDraft : public Draft {
  public:
-  explicit ModelDraft(std::shared_ptr<LanguageModel> model)
-      : model_(std::move(model)), context_(*model_) {}
+  using Load = std::function<std::shared_ptr<LanguageModel>()>;
 
-  void start(const Texts& prompts) override {
-    if (fits(prompts)) context_.logits(prompts, 1);
+  /// With `reload`, it lets go of the model while it rests, so that the memory can serve another.
+  explicit ModelDraft(std::shared_ptr<LanguageModel> model, Load reload = {})
+      : model_(std::move(model)), reload_(std::move(reload)), context_(*model_) {}
+
+  void prepare(const Texts& texts) override {
+    if (!model_) context_.replace_model(*(model_ = reload_()));
+    if (fits(texts)) context_.logits(texts, 1);
+  }
+
+  void rest() override {
+    if (reload_) model_ = nullptr;
   }
 
   void extend(Texts& texts, std::int64_t count, const Choose& choose) override {
@@ -50,6 +62,7 @@ class ModelDraft : public Draft {
   }
 
   std::shared_ptr<LanguageModel> model_;
+  Load reload_;
   Context context_;
 };
 

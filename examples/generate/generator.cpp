@@ -5,6 +5,8 @@
 namespace generate {
 namespace {
 
+constexpr std::int64_t kPassesBeforeRest = 2;
+
 template <class... Parts>
 void expect(bool holds, const Parts&... message) {
   if (!holds) throw std::runtime_error(c10::str(message...));
@@ -55,7 +57,7 @@ std::vector<Tokens> Generator::generate(const std::vector<Tokens>& prompts, cons
     do {
       texts[next] = prompts[next];
     } while (++next < prompts.size() && texts.size() != options_.batch_size);
-    if (options_.draft && options_.max_new_tokens > 2) options_.draft->start(texts);
+    if (options_.draft && passes_without_draft_ < kPassesBeforeRest) options_.draft->prepare(texts);
     Context context(*model_);
     for (bool is_first = true; !texts.empty(); is_first = false) {
       const Step made = step(context, texts, is_first);
@@ -70,11 +72,7 @@ std::vector<Tokens> Generator::generate(const std::vector<Tokens>& prompts, cons
 Step Generator::step(Context& context, Texts& texts, bool is_first) {
   if (std::exchange(timed_batch_size_, texts.size()) != texts.size()) planner_.forget_times();
   ProposalPlanner::Pass pass;
-  Texts guessed = texts;
-  if (const std::int64_t count = is_first ? 0 : proposals_for(texts); count > 0) {
-    pass.draft_seconds = seconds_of(
-        [&] { options_.draft->extend(guessed, count, std::bind_front(&Generator::choose, this)); });
-  }
+  Texts guessed = options_.draft && !is_first ? guess(texts, pass) : texts;
   for (const auto& [number, text] : texts)
     pass.proposals = std::max(pass.proposals, std::ssize(guessed[number]) - std::ssize(text));
   // Every text needs as many guesses as the others. The logits after the fillers are not used.
@@ -96,10 +94,24 @@ Step Generator::step(Context& context, Texts& texts, bool is_first) {
   return step;
 }
 
-std::int64_t Generator::proposals_for(const Texts& texts) const {
-  if (!options_.draft) return 0;
-  std::int64_t count =
+Texts Generator::guess(const Texts& texts, ProposalPlanner::Pass& pass) {
+  Draft& draft = *options_.draft;
+  const std::int64_t wanted =
       options_.proposals ? *options_.proposals : options_.agree(planner_.best_count());
+  if (wanted == 0 && ++passes_without_draft_ == kPassesBeforeRest) draft.rest();
+  const std::int64_t count = std::min(wanted, room_for_guesses(texts));
+  Texts guessed = texts;
+  if (count == 0) return guessed;
+  if (passes_without_draft_ >= kPassesBeforeRest)
+    pass.wake_seconds = seconds_of([&] { draft.prepare(texts); });
+  passes_without_draft_ = 0;
+  pass.draft_seconds =
+      seconds_of([&] { draft.extend(guessed, count, std::bind_front(&Generator::choose, this)); });
+  return guessed;
+}
+
+std::int64_t Generator::room_for_guesses(const Texts& texts) const {
+  std::int64_t count = kMostProposals;
   std::int64_t most_wanted = 0;
   for (const auto& [number, text] : texts) {
     count = std::min(count, model_->max_positions - std::ssize(text));

@@ -59,7 +59,10 @@ class Generator {
  private:
   /// Runs the model once, and extends `texts` or removes those that end.
   Step step(Context& context, Texts& texts, bool is_first);
-  [[nodiscard]] std::int64_t proposals_for(const Texts& texts) const;
+  /// The texts with the draft's guesses after them. Writes the draft's times to `pass`.
+  Texts guess(const Texts& texts, ProposalPlanner::Pass& pass);
+  /// The most guesses that could be of use.
+  [[nodiscard]] std::int64_t room_for_guesses(const Texts& texts) const;
   /// Extends `text` with the model's own choices, for as long as they are those in `guessed`.
   void accept(std::size_t number, Tokens& text, const Tokens& guessed, const torch::Tensor& logits,
               Step& step) const;
@@ -71,6 +74,7 @@ class Generator {
   GeneratorOptions options_;
   ProposalPlanner planner_;
   std::size_t timed_batch_size_ = 0;
+  std::int64_t passes_without_draft_ = 0;
   std::vector<std::int64_t> prompt_sizes_;
 };
 

@@ -90,9 +90,7 @@ bigtorch::LoadOptions load_options(const Arguments& arguments, const ModelArgume
 }
 
 std::shared_ptr<LanguageModel> empty_model(const ModelFiles& files) {
-  auto model = bigtorch::init_empty_weights([&] { return make_model(files.config); });
-  files.config.note_unread();
-  return model;
+  return bigtorch::init_empty_weights([&] { return make_model(files.config); });
 }
 
 bigtorch::LoadReport load_model(LanguageModel& model, const ModelFiles& files,
@@ -101,15 +99,39 @@ bigtorch::LoadReport load_model(LanguageModel& model, const ModelFiles& files,
                                                 load_options(arguments, choices, files.options));
 }
 
+/// The draft and the model take turns, so each would look idle to the pool and lose its memory to
+/// the other. A draft that leaves the model a quarter of the first device is therefore fixed there.
+std::shared_ptr<LanguageModel> load_draft_model(const ModelFiles& files,
+                                                const Arguments& arguments) {
+  // Its weights outlive the generator's pass, which is in inference mode.
+  const c10::InferenceMode ordinary(false);
+  const auto [device, budget] = *arguments.pool->max_memory().begin();
+  ModelFiles fixed = files;
+  fixed.options.device_map = bigtorch::DeviceMap{{"", device}};
+  auto model = empty_model(files);
+  bool is_fixed = false;
+  try {
+    is_fixed =
+        load_model(*model, fixed, arguments, arguments.draft).resident_bytes < budget / 4 * 3;
+  } catch (const bigtorch::BudgetError&) {
+    is_fixed = false;
+  }
+  if (!is_fixed) load_model(*(model = empty_model(files)), files, arguments, arguments.draft);
+  return model;
+}
+
 /// A draft model opens the pool, which the model then joins.
 std::shared_ptr<Draft> load_draft(Arguments& arguments) {
   if (arguments.draft.name.empty()) return nullptr;
   if (arguments.draft.name == "lookup") return std::make_shared<LookupDraft>();
   const ModelFiles files = open_model(arguments.draft.name);
-  const auto model = empty_model(files);
   arguments.pool.emplace(bigtorch::parse_max_memory(arguments.max_memory));
-  load_model(*model, files, arguments, arguments.draft);
-  return std::make_shared<ModelDraft>(model);
+  const auto model = load_draft_model(files, arguments);
+  files.config.note_unread();
+  // A progress bar would break into the text.
+  Arguments silent = arguments;
+  silent.json = true;
+  return std::make_shared<ModelDraft>(model, [=] { return load_draft_model(files, silent); });
 }
 
 GeneratorOptions generator_options(const Arguments& arguments, const ModelFiles& files) {
@@ -194,6 +216,8 @@ void run(Arguments& arguments) {
   // cuDNN's attention makes a new plan for each length of the text, which takes longer than a
   // token.
   at::globalContext().setSDPUseCuDNN(false);
+  // Each layer's activations have the sizes of the last one's, so the heap reuses them well.
+  terminal::keep_the_heap_small(8 << 20);
   const ModelFiles files = open_model(arguments.model.name, arguments.location);
   std::optional<Tokenizer> tokenizer;
   std::vector<Tokens> prompts = arguments.token_ids;
@@ -205,6 +229,7 @@ void run(Arguments& arguments) {
   Stopwatch watch;
   const auto model = arguments.program.empty() ? empty_model(files)
                                                : open_program(arguments.program, files.config);
+  if (arguments.program.empty()) files.config.note_unread();
   GeneratorOptions options = generator_options(arguments, files);
   // Mistakes show before the weights are read.
   for (const Tokens& prompt : prompts) Generator(model, options).check(prompt);

@@ -20,6 +20,8 @@ class ProposalPlanner {
   struct Pass {
     /// The proposals for each text.
     std::int64_t proposals = 0;
+    /// The time that the draft took to get ready, if it had been resting.
+    double wake_seconds = 0;
     double draft_seconds = 0;
     double model_seconds = 0;
     /// Over all texts, the proposals that were right, and the texts that had a wrong one.
@@ -30,6 +32,8 @@ class ProposalPlanner {
   void record(const Pass& pass) {
     accepted_ = accepted_ * kFading + static_cast<double>(pass.accepted);
     rejected_ = rejected_ * kFading + static_cast<double>(pass.rejected);
+    rested_seconds_ = pass.proposals > 0 ? 0 : rested_seconds_ + pass.model_seconds;
+    if (pass.wake_seconds > 0) wake_seconds_ = pass.wake_seconds;
     passes_.push_back(pass);
     if (passes_.size() > kPassesKept) passes_.pop_front();
   }
@@ -38,6 +42,7 @@ class ProposalPlanner {
   void forget_times() { passes_.clear(); }
 
   [[nodiscard]] std::int64_t best_count() const {
+    if (rested_seconds_ > 0 && rested_seconds_ < kRestPerWake * wake_seconds_) return 0;
     if (passes_.empty()) return kFirstCount;
     const std::map<std::int64_t, double> measured = model_seconds();
     const double each = seconds_per_proposal();
@@ -63,6 +68,8 @@ class ProposalPlanner {
   static constexpr std::size_t kPassesKept = 32;
   /// A draft must gain this much, since one that rests also leaves its memory to the model.
   static constexpr double kLeastGain = 1.1;
+  /// A draft rests for this many times what it last took to wake.
+  static constexpr double kRestPerWake = 50;
   static constexpr double kFading = 0.97;
 
   /// The median time of the model for each count that has been tried.
@@ -106,6 +113,8 @@ class ProposalPlanner {
   std::deque<Pass> passes_;
   double accepted_ = 0;
   double rejected_ = 0;
+  double rested_seconds_ = 0;
+  double wake_seconds_ = 0;
 };
 
 }  // namespace generate

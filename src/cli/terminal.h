@@ -50,10 +50,10 @@ inline bigtorch::Progress progress_bar(std::string label) {
 /// By default glibc moves blocks of up to 32 MiB into its heap, where the holes between activations
 /// can double the memory of the process. Large blocks go back to the system instead. The top of the
 /// heap is kept, or each token would give it back and fault it in again.
-inline void keep_the_heap_small() {
+inline void keep_the_heap_small(int large_block = 1 << 20) {
   if (std::getenv("MALLOC_MMAP_THRESHOLD_") != nullptr) return;
-  mallopt(M_MMAP_THRESHOLD, 1 << 20);
-  mallopt(M_TRIM_THRESHOLD, 32 << 20);
+  mallopt(M_MMAP_THRESHOLD, large_block);
+  mallopt(M_TRIM_THRESHOLD, 64 << 20);
 }
 
 /// Calls `define(app)`, then parses, which runs the app's callbacks. A refusal is a line on stderr

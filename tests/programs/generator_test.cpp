@@ -113,6 +113,28 @@ TEST(Generator, ASeedGivesOneTextAndARightDraftSavesPasses) {
   EXPECT_EQ(Generator(model, options).generate({{1, 2}})[0], plain[1]);
 }
 
+TEST(Generator, ADraftLetsGoOfItsModelWhileItRests) {
+  const auto model = fixture_model("tiny_llama");
+  std::weak_ptr<generate::LanguageModel> loaded;
+  const auto load = [&] {
+    auto copy = fixture_model("tiny_llama");
+    loaded = copy;
+    return copy;
+  };
+  const std::vector<std::int64_t> counts{2, 0, 0, 0, 2};
+  std::size_t pass = 0;
+  std::vector<std::pair<bool, std::int64_t>> held_and_accepted;
+  Generator(model, {.max_new_tokens = 10,
+                    .draft = std::make_shared<generate::ModelDraft>(load(), load),
+                    .agree = [&](std::int64_t /*own*/) { return counts.at(pass++); }})
+      .generate({{1, 2}}, [&](const generate::Step& step) {
+        held_and_accepted.emplace_back(!loaded.expired(), step.accepted);
+      });
+  const decltype(held_and_accepted) expected{{true, 0},  {true, 2},  {true, 0},
+                                             {false, 0}, {false, 0}, {true, 2}};
+  EXPECT_EQ(held_and_accepted, expected);
+}
+
 TEST(Generator, SamplesHaveTheirProbabilities) {
   const at::Tensor scores = torch::tensor({0.1F, 0.4F, 0.3F, 0.2F}).log();
   const std::vector<std::pair<generate::Sampling, std::vector<float>>> cases{
@@ -166,7 +188,7 @@ TEST(Generator, TheProgramRunsABatchWithADraftAndEndsEachTextByItself) {
     return Command(words);
   };
   const Command batch = run({"--prompt", "[a, b]", "--prompt", answers["prompt_text"], "--draft",
-                             fixture("generate/qwen2.gguf"), "--json"});
+                             fixture("generate/qwen2.gguf"), "--max-memory", "cpu=12kB", "--json"});
   ASSERT_EQ(batch.status, 0) << batch.err;
   EXPECT_EQ(batch.json()["token_ids"].size(), 2U);
   EXPECT_EQ(batch.json()["token_ids"][1], answers["continuation"]);
