@@ -19,7 +19,7 @@ def main() -> None:
     command += ["--spec-type", "draft-simple", "--spec-draft-n-max", args.draft_tokens]
     command += ["-n", args.max_new_tokens, "-t", str(len(os.sched_getaffinity(0)))]
     # A small context leaves RAM to the weights, which stay in the file's pages.
-    command += ["--temp", "0", "-c", "256", "-lm", "mmap", "--no-repack", "--no-warmup"]
+    command += ["--temp", "0", "-c", "256", "-lm", "mmap", "--no-repack"]
     command += ["--fit", "off", "-lv", "3"]
     tokens, seconds = 0, 0.0
     for prompt in args.prompt:
