@@ -75,8 +75,8 @@ bool is_cached_repository(const std::filesystem::path& folder) {
 }
 
 /// The files of a branch, a tag or a commit.
-std::filesystem::path snapshot_of(const std::filesystem::path& repository,
-                                  const std::string& asked) {
+std::filesystem::path snapshot_folder(const std::filesystem::path& repository,
+                                      const std::string& asked) {
   const std::string revision = asked.empty() ? "main" : confined(asked, "the option 'revision'");
   const std::filesystem::path reference = repository / "refs" / revision;
   const std::string commit = is_there(reference) && !is_folder(reference)
@@ -117,7 +117,7 @@ std::filesystem::path find_in_hub_cache(const std::filesystem::path& id,
                           hub_cache().string(), ". If it is a model id, run: hf download ",
                           model.string(), revision.empty() ? "" : " --revision ", revision);
   }
-  const std::filesystem::path snapshot = snapshot_of(hub_cache() / name, revision);
+  const std::filesystem::path snapshot = snapshot_folder(hub_cache() / name, revision);
   return within.empty() ? snapshot : snapshot / confined(within, id);
 }
 
@@ -130,7 +130,7 @@ std::filesystem::path resolve_model_path(const std::filesystem::path& path,
   if (!detail::is_there(path)) {
     found = detail::find_in_hub_cache(path, options.revision);
   } else if (detail::is_cached_repository(path)) {
-    found = detail::snapshot_of(path, options.revision);
+    found = detail::snapshot_folder(path, options.revision);
   } else if (!options.revision.empty() && options.revision != "main") {
     detail::fail<CheckpointError>(
         path.string(), " is not a model in the Hugging Face cache, so it has no revision '",

@@ -73,7 +73,7 @@ class NormalisedWeight {
     }
     const at::ScalarType precise =
         direction_.scalar_type() == at::kDouble ? at::kDouble : at::kFloat;
-    factors_ = read_here(length_).to(precise) / squares.sqrt().to(precise);
+    factors_ = read_here(length_).to(precise).div(squares.sqrt().to(precise));
     return factors_;
   }
 
@@ -104,7 +104,7 @@ std::optional<LazyTensor> computed_weight(const CompositeWeight& weight, const L
     return std::nullopt;
   if (weight.scheme == kPruning && main.sizes() == other.sizes()) {
     return computed_tensor(main, dtype, main.sizes(), [main, other](RowRange rows) {
-      return read_rows_here(other, rows).to(main.scalar_type()) * read_rows_here(main, rows);
+      return read_rows_here(other, rows).to(main.scalar_type()).mul(read_rows_here(main, rows));
     });
   }
   const bool is_weight_norm =

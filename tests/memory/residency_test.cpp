@@ -71,6 +71,22 @@ TEST(Residency, ModelsThatTakeTurnsKeepWhatTheyHave) {
   EXPECT_LE(read, 21 * (32 - 16) * kLayerBytes);
 }
 
+TEST(Residency, ADraftStaysBesideALargerModelWhoseTableIsAlsoItsHead) {
+  const MemoryPool pool(on_best_device(26 * kLayerBytes));
+  RunningMlp draft({.pool = pool}, 6);
+  Saved<nn::Sequential> saved([] {
+    nn::Sequential model(nn::Embedding(700, 256));
+    model->extend(*mlp(256, 40));
+    return model;
+  });
+  nn::Sequential model = saved.load({.pool = pool});
+  for (int round = 0; round < 10; ++round) {
+    const std::int64_t read = draft.run(3);
+    EXPECT_TRUE(round < 2 || read == 0) << round << pool.summary();
+    torch::linear(model->forward(torch::tensor({round})), model->parameters()[0]);
+  }
+}
+
 TEST(Residency, ADecoderTakesThePlaceOfAnEncoderThatRunsOnce) {
   RunningMlp both({.max_memory = on_best_device(22 * kLayerBytes)}, 32);
   const auto layers = [&](const nn::Sequential& model, at::Tensor x, int first) {

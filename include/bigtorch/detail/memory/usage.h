@@ -47,7 +47,13 @@ class Usage {
     Range& range = ranges_[rows];
     const StreamedModel* model = rows.weight->model;
     idle_.erase(model);
-    if (range.last_read > ranked_at_) rank(model, range.last_read, capacity);
+    // A tied table is looked up and then multiplied by in one pass, which is not a repeat.
+    const bool is_lookup = share < 1;
+    std::int64_t& last_read = is_lookup ? range.last_lookup : range.last_read;
+    if (last_read > ranked_at_) {
+      if (has_made_pass(model, last_read, is_lookup)) find_idle_since(last_read);
+      rank(model, capacity);
+    }
     // Room that goes to whatever comes first is not evenly spread, so a model that does not fit
     // gets none before its first ranking.
     const bool is_new = range.verdict == Verdict::kNew;
@@ -56,7 +62,7 @@ class Usage {
                               : range.verdict == Verdict::kWanted;
     const double limit = worth(rows, range);
     note_use(rows, share);
-    range.last_read = clock_;
+    last_read = clock_;
     if (!may_stay) return std::nullopt;
     prefer_victim_of_size(bytes, limit);
     return find_victims(bytes - free, limit, may_drop);
@@ -119,7 +125,9 @@ class Usage {
   struct Range {
     double uses = 0;
     std::int64_t last_use = 0;
+    /// When all of it was last read, and when only some rows of it were.
     std::int64_t last_read = 0;
+    std::int64_t last_lookup = 0;
     int rankings_unused = 0;
     bool is_resident = false;
     bool is_outsize = false;
@@ -166,14 +174,15 @@ class Usage {
     return left;
   }
 
-  /// `model` is reading again what it read at the time `since`.
-  void rank(const StreamedModel* model, std::int64_t since, std::int64_t capacity) {
-    if (has_made_pass(model, since)) {
-      std::unordered_set<const StreamedModel*> busy;
-      for (const auto& [rows, range] : ranges_)
-        (range.last_use >= since ? busy : idle_).insert(rows.weight->model);
-      std::erase_if(idle_, [&](const StreamedModel* other) { return busy.contains(other); });
-    }
+  void find_idle_since(std::int64_t since) {
+    std::unordered_set<const StreamedModel*> busy;
+    for (const auto& [rows, range] : ranges_)
+      (range.last_use >= since ? busy : idle_).insert(rows.weight->model);
+    std::erase_if(idle_, [&](const StreamedModel* other) { return busy.contains(other); });
+  }
+
+  /// `model` is the one whose read caused this.
+  void rank(const StreamedModel* model, std::int64_t capacity) {
     for (auto& [rows, range] : ranges_) {
       const double missed = range.uses * (1 - kFade) * range.rankings_unused++;
       const bool unused = missed >= kMostMissed || idle_.contains(rows.weight->model);
@@ -186,8 +195,11 @@ class Usage {
     choose(capacity);
   }
 
-  /// A weight that is used twice in one pass, such as a shared layer, also causes a ranking.
-  [[nodiscard]] bool has_made_pass(const StreamedModel* model, std::int64_t since) const {
+  /// A weight that is used twice in one pass, such as a shared layer, also causes a ranking. A
+  /// decoder's pass takes only some of a model's weights, but an encoder and a decoder also look up
+  /// one table, so after a lookup nearly all must have been used.
+  [[nodiscard]] bool has_made_pass(const StreamedModel* model, std::int64_t since,
+                                   bool after_lookup) const {
     std::int64_t known = 0;
     std::int64_t used = 0;
     for (const auto& [rows, range] : ranges_) {
@@ -195,7 +207,7 @@ class Usage {
       known += range.uses > 0 ? 1 : 0;
       used += range.last_use >= since ? 1 : 0;
     }
-    return 4 * used >= known;
+    return after_lookup ? 10 * used >= 9 * known : 4 * used >= known;
   }
 
   template <class Test>
