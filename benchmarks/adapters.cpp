@@ -13,7 +13,7 @@
 #include "generate/models.h"
 #include "generate/program.h"
 
-namespace bench {
+namespace adapters {
 namespace {
 
 using Json = nlohmann::ordered_json;
@@ -154,10 +154,10 @@ void run(const Arguments& arguments) {
 }
 
 }  // namespace
-}  // namespace bench
+}  // namespace adapters
 
 int main(int argc, char** argv) {
-  bench::Arguments arguments;
+  adapters::Arguments arguments;
   return terminal::run_program("bigtorch-bench-adapters", argc, argv, [&](CLI::App& app) {
     app.add_option("task", arguments.task)
         ->required()
@@ -169,6 +169,6 @@ int main(int argc, char** argv) {
     app.add_option("--dtype", arguments.dtype, "How weights are kept. They are computed in fp32");
     app.add_option("--steps", arguments.steps)->check(CLI::PositiveNumber);
     app.add_option("--tokens", arguments.tokens);
-    app.callback([&] { bench::run(arguments); });
+    app.callback([&] { adapters::run(arguments); });
   });
 }

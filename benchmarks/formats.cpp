@@ -223,4 +223,5 @@ int main(int count, char** arguments) {
     for (const std::vector<double>& column : columns) std::printf(" %.2f |", column[i]);
     std::puts("");
   }
+  return 0;
 }

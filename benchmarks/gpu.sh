@@ -23,7 +23,7 @@ case "${1:-all}" in
     download_llama_cpp python3 "$offline/llama.cpp"
     ;;
   build)
-    cmake --preset default -B build-gpu -DBIGTORCH_BUILD_BENCHMARKS=ON \
+    cmake --preset default -B build-gpu -DBIGTORCH_BUILD_BENCHMARKS=ON -DBIGTORCH_TESTS_RUN_ALONE='*' \
       -DCMAKE_PREFIX_PATH="$(python_torch python3);$offline"
     cmake --build build-gpu --parallel "$jobs"
     ;;

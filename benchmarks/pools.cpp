@@ -12,7 +12,7 @@
 #include "generate/models.h"
 #include "generate/program.h"
 
-namespace bench {
+namespace pools {
 namespace {
 
 namespace fs = std::filesystem;
@@ -178,17 +178,17 @@ Json shared_reads(const fs::path& folder) {
 }
 
 }  // namespace
-}  // namespace bench
+}  // namespace pools
 
 int main(int argc, char** argv) {
   std::string task;
   std::string path;
   return terminal::run_program("bigtorch-bench-pools", argc, argv, [&](CLI::App& app) {
-    static const std::map<std::string, bench::Json (*)(const std::filesystem::path&)> tasks{
-        {"three", bench::three_models},
-        {"t5", bench::t5_requests},
-        {"experts", bench::experts},
-        {"threads", bench::shared_reads}};
+    static const std::map<std::string, pools::Json (*)(const std::filesystem::path&)> tasks{
+        {"three", pools::three_models},
+        {"t5", pools::t5_requests},
+        {"experts", pools::experts},
+        {"threads", pools::shared_reads}};
     app.add_option("task", task)->required()->check(CLI::IsMember(tasks));
     app.add_option("path", path, "The folder of the programs, or for threads that of a model")
         ->required();

@@ -45,8 +45,8 @@ if(BIGTORCH_BUILD_EXAMPLES)
   endif()
 endif()
 
-# add_shards(NAME COUNT ARGUMENT...): runs the tests in a few processes, each of which takes a third
-# of a second to start, or several under a sanitizer.
+# add_shards(NAME COUNT ARGUMENT...): runs the tests in a few processes, since starting one takes longer
+# than most tests do.
 function(add_shards name count)
   foreach(shard RANGE 1 ${count})
     math(EXPR index "${shard} - 1")
@@ -62,7 +62,9 @@ if(CMAKE_CXX_FLAGS MATCHES "-fsanitize")
   add_shards(sanitized 4 --gtest_filter=-Simulated*)
   add_shards(simulated 1 --gtest_filter=Device*:Simulated* --simulate)
 else()
-  gtest_discover_tests(bigtorch_tests DISCOVERY_TIMEOUT 120 TEST_FILTER "-Simulated*:DISABLED_MpiRank.*"
+  set(BIGTORCH_TESTS_RUN_ALONE "Models.*:Mpi.*" CACHE STRING "The tests that get a process each, as a GoogleTest filter")
+  gtest_discover_tests(bigtorch_tests DISCOVERY_TIMEOUT 120 TEST_FILTER "${BIGTORCH_TESTS_RUN_ALONE}-Simulated*"
                        PROPERTIES TIMEOUT 600)
+  add_shards(plain 8 "--gtest_filter=-Simulated*:${BIGTORCH_TESTS_RUN_ALONE}")
   add_shards(simulated 8 --gtest_filter=-Mpi.* --simulate)
 endif()

@@ -89,8 +89,7 @@ class Gpt2 : public LanguageModel {
     // A streamed table is asked for its rows on the CPU, so the positions are made there.
     torch::Tensor x = wte_(tokens) + wpe_(cache.positions(tokens.size(1), torch::kCPU));
     Attention attend(cache);
-    for (std::size_t i = 0; i < blocks_->size(); ++i)
-      x = blocks_->at<Gpt2Block>(i).forward(x, attend);
+    for (const auto& block : *blocks_) x = block->as<Gpt2Block>()->forward(x, attend);
     cache.length += tokens.size(1);
     return lm_head_(ln_f_(x.slice(1, -last)));
   }

@@ -29,14 +29,15 @@ void plan_lifetimes(Graph& graph) {
     if (!needed.contains(slot)) slot = kNoSlot;
   };
   for (const Operand& output : graph.outputs) needed.insert(output.slot);
-  for (auto node = graph.nodes.rbegin(); node != graph.nodes.rend(); ++node) {
-    for (Destination& result : node->results) {
+  for (std::size_t i = graph.nodes.size(); i-- > 0;) {
+    GraphNode& node = graph.nodes[i];
+    for (Destination& result : node.results) {
       drop_if_unread(result.slot);
       if (result.items) std::for_each(result.items->begin(), result.items->end(), drop_if_unread);
     }
-    for (const Operand& operand : node->operands) {
+    for (const Operand& operand : node.operands) {
       for_each_slot(operand, [&](SlotIndex slot) {
-        if (needed.insert(slot).second) node->last_uses.push_back(slot);
+        if (needed.insert(slot).second) node.last_uses.push_back(slot);
       });
     }
   }

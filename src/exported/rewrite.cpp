@@ -100,7 +100,7 @@ class FunctionalizedCall {
   /// The argument whose description has this prefix: a view of one base, or a list of such.
   json views(const std::string& prefix) {
     if (!given_.contains(prefix + "_length")) return view(prefix);
-    const json length = given_[prefix + "_length"];
+    json length = given_[prefix + "_length"];
     if (length.contains("as_none")) return length;
     json items = json::array();
     for (std::int64_t i = 0; i < json_int(length.at("as_int")); ++i)

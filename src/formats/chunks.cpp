@@ -29,7 +29,7 @@ class CoverCount {
       if (count == std::size_t{1} << kMostCutDims)
         fail<CheckpointError>(subject_, " is cut along more than ", kMostCutDims, " dimensions");
       for (std::size_t i = 0; i < count; ++i)
-        corners.push_back({corners[i].first + lengths[dim] * strides_[dim], -corners[i].second});
+        corners.emplace_back(corners[i].first + lengths[dim] * strides_[dim], -corners[i].second);
     }
     for (const auto& [element, sign] : corners) differences_[element] += sign;
   }

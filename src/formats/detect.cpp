@@ -78,7 +78,9 @@ FileContents read_weights_file(const FilePtr& file, const CheckpointOptions& opt
   const std::string head = head_of(*file);
   if (is_safetensors(head)) return read_safetensors(file);
   const auto with_tensors = [&](FileContents contents) {
-    if (contents.tensors.empty()) fail<CheckpointError>(file->name(), " holds no tensors");
+    // A program may well have no weights.
+    if (contents.tensors.empty() && contents.format != "torch.export")
+      fail<CheckpointError>(file->name(), " holds no tensors");
     return contents;
   };
   if (head.starts_with("PK\3\4")) return with_tensors(read_torch_zip(file, options));

@@ -96,8 +96,8 @@ bool has_other_parameters(const CompositeWeight& weight, const std::set<std::str
 /// The weight as the module would compute it, or nothing if that is not known how to do.
 std::optional<LazyTensor> computed_weight(const CompositeWeight& weight, const LazyTensors& tensors,
                                           const std::set<std::string_view>& keys) {
-  const LazyTensor main = tensors.at(weight.keys.front());
-  const LazyTensor other = tensors.at(weight.keys.back());
+  const LazyTensor& main = tensors.at(weight.keys.front());
+  const LazyTensor& other = tensors.at(weight.keys.back());
   const at::ScalarType dtype = main.scalar_type();
   if (!c10::isFloatingType(dtype) || dtype_byte_size(dtype) < 2 || tensors.contains(weight.name) ||
       why_unreadable(main) != nullptr || why_unreadable(other) != nullptr)

@@ -71,7 +71,7 @@ class TarMemberReader {
     if (count < 0 || count > rest_.size / item_bytes)
       fail<CheckpointError>(rest_.source->name(),
                             " is damaged: a record ends after its member does");
-    const ZipArchive::Record taken{rest_.source, rest_.offset, count * item_bytes};
+    ZipArchive::Record taken{rest_.source, rest_.offset, count * item_bytes};
     rest_.offset += taken.size;
     rest_.size -= taken.size;
     return taken;

@@ -32,7 +32,7 @@ std::pair<std::int64_t, std::int64_t> locate_directory(const ByteSource& file) {
   // A comment may follow the last record. Few archives have one, so the short read comes first.
   for (const std::size_t comment_bytes : {0, UINT16_MAX}) {
     const auto length =
-        std::min<std::int64_t>(file.size(), kLocatorBytes + kEndBytes + comment_bytes);
+        std::min(file.size(), static_cast<std::int64_t>(kLocatorBytes + kEndBytes + comment_bytes));
     tail = read_string(file, file.size() - length, length);
     if (tail.size() >= kEndBytes) end = tail.rfind("PK\5\6", tail.size() - kEndBytes);
     if (end == kLocatorBytes) break;

@@ -12,7 +12,7 @@ namespace {
 
 /// An adapter of random values on the layer "0", with a scale of 1.
 Adapter random_adapter(ModuleRef model) {
-  const Adapter adapter = make_adapter(model, {.target_modules = {"0"}, .rank = 21, .alpha = 21});
+  Adapter adapter = make_adapter(model, {.target_modules = {"0"}, .rank = 21, .alpha = 21});
   for (const at::Tensor& factor : adapter.parameters()) factor.detach().normal_(0, 0.1);
   return adapter;
 }

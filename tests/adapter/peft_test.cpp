@@ -40,7 +40,7 @@ struct AdaptedNet : nn::Module {
 };
 
 std::shared_ptr<AdaptedNet> adapted_net(const LoadOptions& options = {}) {
-  const auto model = init_empty_weights([] { return std::make_shared<AdaptedNet>(); });
+  auto model = init_empty_weights([] { return std::make_shared<AdaptedNet>(); });
   load_checkpoint_and_dispatch(model, fixture("adapters/base.safetensors"), options);
   return model;
 }
@@ -67,7 +67,7 @@ TEST(Peft, OutputsAndGradientsAreTheSameWhereverTheBaseIs) {
         ASSERT_TRUE(tensor.grad().defined()) << key;
         if (key.find("lora_") == std::string::npos || key.find("attn.lora_") != std::string::npos)
           continue;
-        EXPECT_TRUE(close(tensor.grad(), expected.at(name + "/" + key), 1e-3)) << key;
+        EXPECT_TRUE(close(tensor.grad(), expected.at(c10::str(name, "/", key)), 1e-3)) << key;
       }
     }
   }

@@ -36,6 +36,7 @@ TEST(Pool, ModelsTogetherStayWithinItByRealMemory) {
   const MemoryPool pool(MaxMemory{{"cpu", 32 * kMiB}});
   const std::int64_t growth = memory_growth([&] {
     std::vector<nn::Sequential> models;
+    models.reserve(saved.size());
     for (SavedMlp& each : saved) models.push_back(each.load({.pool = pool}));
     for (int pass = 0; pass < 24; ++pass)
       EXPECT_TRUE(saved.at(pass / 3 % 3).is_exact(models[pass / 3 % 3]));
@@ -130,7 +131,9 @@ class PoolStress {
     const auto kind = static_cast<int>(random() % kKinds);
     const auto choice = random() % 40;
     try {
-      if (choice == 0) return pool_.set_max_memory(budgets(4 * kMiB + random() % (8 * kMiB)));
+      if (choice == 0)
+        return pool_.set_max_memory(
+            budgets(4 * kMiB + static_cast<std::int64_t>(random()) % (8 * kMiB)));
       if (choice == 1) return (void)pool_.summary();
       if (choice == 2) return (void)exchange(kind, nullptr);
       nn::Sequential model = get(kind);
@@ -211,6 +214,7 @@ TEST(DevicePool, RandomLoadsCallsUnloadsBudgetsAndFaultsFromFourThreads) {
   const faults::Inject faults(faults::Call::kRead,
                               [&](std::size_t&) { return ++reads % 499 == 0 ? EIO : 0; });
   std::vector<std::jthread> threads;
+  threads.reserve(4);
   for (int seed = 0; seed < 4; ++seed) {
     threads.emplace_back([&, seed] {
       at::set_num_threads(1);

@@ -52,6 +52,7 @@ TEST(Threads, ThoseThatRunOneModelAtOnceShareItsReads) {
   const std::int64_t alone = shared.run(kPasses);
   const std::int64_t together = bytes_read_by(shared.report.counters, [&] {
     std::vector<std::jthread> threads;
+    threads.reserve(4);
     for (int thread = 0; thread < 4; ++thread) {
       threads.emplace_back([&] {
         at::set_num_threads(1);

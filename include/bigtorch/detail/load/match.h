@@ -121,7 +121,7 @@ class Matcher {
   }
 
   [[nodiscard]] std::string describe_changes() const {
-    const std::string of_prefix = prefix_.change.describe();
+    std::string of_prefix = prefix_.change.describe();
     if (removed_wrappers_.empty()) return of_prefix;
     return text(of_prefix, of_prefix.empty() ? "" : ", and ", "removed ", removed_wrappers_,
                 " from inside the keys");
