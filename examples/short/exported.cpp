@@ -18,4 +18,5 @@ int main(int argc, char** argv) {
   }
   for (const torch::Tensor& output : model.forward(inputs)) std::cout << output.sizes() << '\n';
   std::cout << report.streamed_bytes << " bytes streamed\n";
+  return 0;
 }

@@ -30,4 +30,5 @@ int main() {
 
   pool.set_max_memory({{"cpu", "5MB"}});  // The models keep working in less.
   serve();
+  return 0;
 }
