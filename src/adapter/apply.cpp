@@ -76,6 +76,11 @@ void run_adapted(Call& call, const std::optional<Product>& product, WeightUse us
 
 }  // namespace
 
+bool is_adapted(const at::Tensor& tensor) {
+  ActiveAdapters* adapters = ActiveAdapters::current();
+  return adapters != nullptr && !adapters->find(tensor).empty();
+}
+
 bool run_with_adapters(Call& call, DescribeProduct describe, c10::function_ref<void()> run_base) {
   ActiveAdapters* adapters = ActiveAdapters::current();
   if (adapters == nullptr || call.traits().reads_no_data) return false;

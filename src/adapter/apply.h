@@ -6,6 +6,9 @@
 
 namespace bigtorch::detail {
 
+/// Whether one of this thread's adapters changes any of the tensor's values.
+[[nodiscard]] bool is_adapted(const at::Tensor& tensor);
+
 /// Runs the call if it takes a weight that one of this thread's adapters changes, and returns
 /// whether it did. `describe` is null unless the op is a product. `run_base` runs the call as it
 /// would be run without adapters. See Note [Adapters].

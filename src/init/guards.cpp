@@ -17,6 +17,8 @@ void run_unmarked(Call& call) {
   call.run();
 }
 
+bool has_init_guard() { return current_session != nullptr || skip_random_fills; }
+
 void require_no_init_guard() {
   if (current_session != nullptr)
     fail("end the init_empty_weights scope before loading or dispatching");

@@ -1,5 +1,6 @@
 #include "kernels/low_rank.h"
 
+#include <hwy/cache_control.h>
 #include <hwy/highway.h>
 
 #include <vector>
@@ -19,6 +20,8 @@ HWY_INLINE float thin_dot(const float* left, const float* right, std::int64_t co
   auto sums = hn::Zero(tag);
   std::int64_t i = 0;
   for (; i + 4 * lanes <= count; i += 4 * lanes) {
+    // The factors come from memory, and are too short for the CPU to learn to read ahead.
+    hwy::Prefetch(left + i + 512);
     sums = hn::Add(sums, hn::Add(hn::Add(term(i), term(i + lanes)),
                                  hn::Add(term(i + 2 * lanes), term(i + 3 * lanes))));
   }

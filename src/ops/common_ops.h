@@ -6,6 +6,8 @@
 
 #include <ATen/Operators.h>
 
+#include "adapter/apply.h"
+#include "bigtorch/detail/init/guards.h"
 #include "bigtorch/detail/ops/follow.h"
 #include "core/op_kernels.h"
 
@@ -22,8 +24,20 @@ struct CommonOp<kFallback, Op, Result(Arguments...)> {
     static const c10::OperatorHandle op =
         c10::Dispatcher::singleton().findSchemaOrThrow(Op::name, Op::overload_name);
     static const OpTraits& traits = *new OpTraits(op);
+    if (is_thread_intercepted() && !has_init_guard()) {
+      // An adapter's guard intercepts every op of its thread, and few of them concern it.
+      bool matters = false;
+      const auto look = [&](const at::Tensor& t) {
+        matters = matters || is_marked(t) || is_adapted(t);
+      };
+      (each_tensor(arguments, look), ...);
+      if (!matters) {
+        const Unintercepted plain;
+        return Op::call(std::forward<Arguments>(arguments)...);
+      }
+    }
     Operands operands;
-    (add(operands, arguments), ...);
+    (each_tensor(arguments, [&](const at::Tensor& tensor) { operands.add(tensor); }), ...);
     if (is_thread_intercepted() || !operands.run_as_they_are(traits)) {
       return c10::impl::BoxedKernelWrapper<Result(Arguments...)>::call(
           c10::BoxedKernel::makeFromFunction<kFallback>(), op, keys,
@@ -35,14 +49,14 @@ struct CommonOp<kFallback, Op, Result(Arguments...)> {
     return result;
   }
 
-  template <class T>
-  static void add(Operands& operands, const T& argument) {
+  template <class T, class Visit>
+  static void each_tensor(const T& argument, const Visit& visit) {
     if constexpr (std::is_same_v<T, at::Tensor>) {
-      if (argument.defined()) operands.add(argument);
+      if (argument.defined()) visit(argument);
     } else if constexpr (std::is_same_v<T, std::optional<at::Tensor>>) {
-      if (argument) add(operands, *argument);
+      if (argument) each_tensor(*argument, visit);
     } else if constexpr (std::is_same_v<T, at::ITensorListRef>) {
-      for (const at::Tensor& tensor : argument) add(operands, tensor);
+      for (const at::Tensor& tensor : argument) each_tensor(tensor, visit);
     }
   }
 };
@@ -54,8 +68,8 @@ void register_ops() {
    ...);
 }
 
-/// Each returns one tensor, takes tensors only in the forms that `add` knows, and has no handler of
-/// the stage kFirst.
+/// Each returns one tensor, takes tensors only in the forms that `each_tensor` knows, and has no
+/// handler of the stage kFirst.
 template <Fallback* kFallback>
 void register_common_ops() {
   using namespace at::_ops;

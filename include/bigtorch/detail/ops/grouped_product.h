@@ -7,8 +7,9 @@
 namespace bigtorch::detail {
 
 /// Starts to read all the chosen experts at once, since a disk needs many reads to reach its rate.
-/// The stacks that follow in the same module will be asked for the same experts.
-inline void expect_experts(const at::Tensor& experts, const std::vector<std::int64_t>& chosen) {
+/// The stacks that follow in the same module will be asked for the same experts. It moves the
+/// resident experts to the front, so that they are multiplied while the others are read.
+inline void expect_experts(const at::Tensor& experts, std::vector<std::int64_t>& chosen) {
   if (!is_placeholder(experts) || weight_of(experts).streamed == nullptr || experts.numel() == 0)
     return;
   const Offloaded& weight = weight_of(experts);
@@ -32,6 +33,10 @@ inline void expect_experts(const at::Tensor& experts, const std::vector<std::int
   }
   const auto steady = weight.pool->hold_steady();
   weight.place->window.expect(coming);
+  std::vector<bool> is_resident(experts.size(0));
+  for (std::size_t i = 0; i < chosen.size(); ++i)
+    is_resident[chosen[i]] = weight.place->residents.has(coming[i]);
+  std::ranges::stable_partition(chosen, [&](std::int64_t expert) { return is_resident[expert]; });
 }
 
 /// Multiplies tokens that are sorted by expert with the stacked experts. `offsets` has the end of

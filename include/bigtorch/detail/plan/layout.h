@@ -37,7 +37,7 @@ using Layouts = std::map<Placement, Layout>;
 /// In a model whose weights follow use, those that are far larger than the rest stay resident while
 /// it runs, so the window need not hold them.
 [[nodiscard]] inline WindowRange window_range(const Demand& demand, std::int64_t room) {
-  WindowRange range = window_range(demand.streamed, room);
+  WindowRange range = window_range(demand.streamed, room, room);
   if (demand.follows_use) {
     const std::int64_t typical = typical_need(demand.streamed);
     const std::int64_t all = total_bytes(demand.streamed);

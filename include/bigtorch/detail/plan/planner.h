@@ -211,7 +211,7 @@ class ResidencyPlanner {
       Layout& layout = plan.layouts[device];
       if (device == plan.main && !plan.streamed.empty()) {
         const std::int64_t room = budget(device) - bytes;
-        const WindowRange range = window_range(plan.streamed, room);
+        const WindowRange range = window_range(plan.streamed, room, budget(device));
         plan.window = std::max({std::min(range.ample, room), range.least, request_.min_window});
         bytes += layout.window = plan.window;
       }
@@ -282,7 +282,7 @@ class ResidencyPlanner {
     for (std::int64_t step = 1;; step *= 2) {
       Residency plan = size_window(resolve(tree_, SequentialPlanner(tree_, options).plan()), {});
       const std::int64_t lacking =
-          window_range(plan.streamed, budget(plan.main)).whole - plan.window;
+          window_range(plan.streamed, budget(plan.main), budget(plan.main)).whole - plan.window;
       const auto device = lacking > 0 ? plan.main : over_budget(plan);
       const ByteSize* allowed = device ? options.max_memory.find(*device) : nullptr;
       if (allowed == nullptr || device->is_disk() || *allowed == 0) return plan;

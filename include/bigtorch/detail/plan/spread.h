@@ -86,12 +86,12 @@ void move_evenly(std::vector<Item>& from, std::vector<Item>& to, std::int64_t& r
 
 /// The experts that a token has chosen from stacks are all read at once, so the window should hold
 /// a good part of their module.
-[[nodiscard]] inline std::int64_t window_for_experts(const Costs& streamed, std::int64_t room) {
+[[nodiscard]] inline std::int64_t window_for_experts(const Costs& streamed, std::int64_t budget) {
   std::int64_t largest = 0;
   for (const auto& cost : streamed) {
     if (cost.by_row && cost.use == Use::kExpert) largest = std::max(largest, cost.whole);
   }
-  return std::min(largest / 2, room / 32);
+  return std::min(largest / 2, budget / 32);
 }
 
 struct WindowRange {
@@ -103,7 +103,9 @@ struct WindowRange {
   std::int64_t ample = 0;
 };
 
-[[nodiscard]] inline WindowRange window_range(const Costs& streamed, std::int64_t room) {
+/// `room` is what the window can have of `budget`, which it shares with resident weights.
+[[nodiscard]] inline WindowRange window_range(const Costs& streamed, std::int64_t room,
+                                              std::int64_t budget) {
   // Where it is cheap, there is room for an op that takes all the weights of a module, or all the
   // rows of an embedding.
   const std::int64_t cheap = std::clamp(room / 8, std::min(room, 16 * kMiB), 128 * kMiB);
@@ -119,8 +121,8 @@ struct WindowRange {
   }
   range.whole = std::max(range.whole, range.least);
   const std::int64_t deep =
-      std::max(range.whole + 2 * typical_need(streamed), std::min(4 * kMiB, room / 8));
-  range.ample = std::max({range.ample, range.whole, window_for_experts(streamed, room),
+      std::max(range.whole + 2 * typical_need(streamed), std::min(4 * kMiB, budget / 8));
+  range.ample = std::max({range.ample, range.whole, window_for_experts(streamed, budget),
                           std::min(deep, total_bytes(streamed) / 2)});
   return range;
 }
@@ -163,7 +165,7 @@ struct WindowRange {
   const Costs outliers = take_outliers(costs, room, min_window);
   room -= total_bytes(outliers);
 
-  const WindowRange range = window_range(costs, room);
+  const WindowRange range = window_range(costs, room, room);
   const std::int64_t whole = std::max(range.whole, min_window);
   const std::int64_t small = bytes_where(costs, [](const WeightCost& cost) {
     return cost.use == Use::kEveryPass && cost.bytes <= kSmallBytes;
