@@ -5,6 +5,7 @@
 
 #include <vector>
 
+HWY_BEFORE_NAMESPACE();
 namespace bigtorch::detail::kernels {
 namespace {
 
@@ -42,3 +43,4 @@ void add_low_rank(const LowRank& factors, float scale, const float* input, float
 }
 
 }  // namespace bigtorch::detail::kernels
+HWY_AFTER_NAMESPACE();
