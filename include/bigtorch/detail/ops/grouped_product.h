@@ -36,7 +36,8 @@ inline void expect_experts(const at::Tensor& experts, std::vector<std::int64_t>&
   std::vector<bool> is_resident(experts.size(0));
   for (std::size_t i = 0; i < chosen.size(); ++i)
     is_resident[chosen[i]] = weight.place->residents.has(coming[i]);
-  std::ranges::stable_partition(chosen, [&](std::int64_t expert) { return is_resident[expert]; });
+  std::stable_partition(chosen.begin(), chosen.end(),
+                        [&](std::int64_t expert) { return is_resident[expert]; });
 }
 
 /// Multiplies tokens that are sorted by expert with the stacked experts. `offsets` has the end of
