@@ -1,4 +1,4 @@
-"""Print the figures of docs/pools.md. Run nothing else meanwhile."""
+"""Print the figures for pools in docs/performance.md. Run nothing else meanwhile."""
 
 import argparse
 import json
