@@ -216,8 +216,9 @@ void run(Arguments& arguments) {
   // cuDNN's attention makes a new plan for each length of the text, which takes longer than a
   // token.
   at::globalContext().setSDPUseCuDNN(false);
-  // Each layer's activations have the sizes of the last one's, so the heap reuses them well.
-  terminal::keep_the_heap_small(8 << 20);
+  // In a port, each layer's activations have the sizes of the last one's, so the heap reuses them
+  // well. An exported program's would leave gaps in it.
+  if (arguments.program.empty()) terminal::keep_the_heap_small(8 << 20);
   const ModelFiles files = open_model(arguments.model.name, arguments.location);
   std::optional<Tokenizer> tokenizer;
   std::vector<Tokens> prompts = arguments.token_ids;
