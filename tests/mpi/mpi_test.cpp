@@ -43,7 +43,8 @@ TEST_F(DISABLED_MpiRank, RandomModels) {
   EXPECT_ERROR(model->forward(torch::ones({1 + 5000 * ranks.rank(), 64})), "the ranks disagree");
   if (ranks.rank() == 1) return;
   EXPECT_ERROR(model->forward(saved.input), "rank 1 has ended");
-  std::cout << "rank " << ranks.rank() << " of " << ranks.size() << " is done" << std::endl;
+  // In one write, so that no other rank's output comes between the words.
+  std::cout << c10::str("rank ", ranks.rank(), " of ", ranks.size(), " is done\n") << std::flush;
 }
 
 TEST_F(Mpi, RandomModelsGiveTheOutputsOfOneProcessAndNoRankWaitsForOneThatEnded) {
