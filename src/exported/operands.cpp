@@ -12,9 +12,9 @@ namespace {
 
 using nlohmann::json;
 
-json::const_iterator only_member(const json& object) {
+const json::object_t::value_type& only_member(const json& object) {
   if (!object.is_object() || object.size() != 1) fail("an argument is not an object of one member");
-  return object.begin();
+  return *object.get_ref<const json::object_t&>().begin();
 }
 
 /// JSON has no numbers for infinities and NaN, so the schema writes words.
@@ -96,7 +96,8 @@ at::Tensor number_as_tensor(const c10::IValue& number) {
   return at::native::wrapped_scalar_tensor(number.toScalar());
 }
 
-Tagged::Tagged(const json& object) : tag(only_member(object).key()), value(*only_member(object)) {}
+Tagged::Tagged(const json& object)
+    : tag(only_member(object).first), value(only_member(object).second) {}
 
 const std::string* value_name(const json& argument) {
   const auto [tag, value] = Tagged(argument);
