@@ -2,18 +2,9 @@
 
 #include <set>
 
-#include "bigtorch/detail/load/composite.h"
+#include "bigtorch/detail/weight/composite_of.h"
 
 namespace bigtorch::detail {
-namespace {
-
-/// The quantised weight whose codes are in `tensor`, or null.
-const CompositeWeight* quantised_weight_in(const LazyTensor& tensor) {
-  const CompositeWeight* weight = composite_of(tensor);
-  return weight != nullptr && weight->kind == CompositeWeight::Kind::kQuantised ? weight : nullptr;
-}
-
-}  // namespace
 
 LazyTensors mark_composite_weights(LazyTensors tensors) {
   for (const auto find : {find_quantised_weights, find_reparametrised_weights}) {

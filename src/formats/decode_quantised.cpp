@@ -1,7 +1,7 @@
 // Puts the values of quantised weights in the place of their codes and scales.
 
 #include "bigtorch/detail/core/names.h"
-#include "bigtorch/detail/load/composite.h"
+#include "bigtorch/detail/weight/composite_of.h"
 #include "formats/composite.h"
 #include "formats/formats.h"
 #include "formats/schemes.h"
@@ -94,10 +94,8 @@ class QuantisedDecoder {
 
 bool may_be_quantised(const LazyTensors& tensors, const KeptAsParts& kept) {
   return std::any_of(tensors.begin(), tensors.end(), [&](const auto& item) {
-    const CompositeWeight* weight = composite_of(item.second);
-    return weight != nullptr
-               ? weight->kind == CompositeWeight::Kind::kQuantised && !kept.contains(weight)
-               : is_unscaled_fp8_matrix(item.second);
+    const CompositeWeight* weight = quantised_weight_in(item.second);
+    return weight != nullptr ? !kept.contains(weight) : is_unscaled_fp8_matrix(item.second);
   });
 }
 

@@ -9,7 +9,7 @@
 #include "bigtorch/detail/core/names.h"
 #include "bigtorch/detail/core/patterns.h"
 #include "bigtorch/detail/io/unreadable.h"
-#include "bigtorch/detail/load/composite.h"
+#include "bigtorch/detail/weight/composite_of.h"
 #include "formats/composite.h"
 #include "formats/computed.h"
 

@@ -7,17 +7,9 @@
 #include <string>
 #include <vector>
 
-#include "bigtorch/checkpoint/lazy_tensor.h"
+#include "bigtorch/detail/weight/composite_of.h"
 
 namespace bigtorch::detail {
-
-/// The composite weight whose main tensor is in `tensor`, or null.
-[[nodiscard]] inline const CompositeWeight* composite_of(const LazyTensor& tensor) {
-  for (const Piece& piece : tensor.pieces()) {
-    if (piece.part.weight && piece.part.key == 0) return piece.part.weight.get();
-  }
-  return nullptr;
-}
 
 /// Says what is wrong and what would load. No renaming would give the right values.
 [[nodiscard]] inline std::string explain_composite(const CompositeWeight& weight) {
