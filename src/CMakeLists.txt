@@ -10,7 +10,8 @@ target_link_libraries(
   PRIVATE nlohmann_json::nlohmann_json ZLIB::ZLIB hwy::hwy Threads::Threads ${CMAKE_DL_LIBS})
 
 add_source_group(bigtorch runtime adapter init load memory ops plan ranks weight)
-add_source_group(bigtorch files formats io)
+add_source_group(bigtorch files io formats formats/composite formats/distributed formats/folders
+                 formats/gguf formats/json formats/pytorch)
 add_source_group(bigtorch core core)
 add_source_group(bigtorch exported exported)
 

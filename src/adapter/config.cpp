@@ -5,7 +5,7 @@
 #include <cmath>
 #include <regex>
 
-#include "formats/json.h"
+#include "formats/json/json.h"
 
 namespace bigtorch::detail {
 namespace {

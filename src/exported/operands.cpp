@@ -5,7 +5,7 @@
 #include <limits>
 #include <map>
 
-#include "formats/pt2.h"
+#include "formats/pytorch/pt2.h"
 
 namespace bigtorch::detail {
 namespace {

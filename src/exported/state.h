@@ -5,7 +5,7 @@
 #include <torch/nn/module.h>
 
 #include "exported/compile.h"
-#include "formats/pt2.h"
+#include "formats/pytorch/pt2.h"
 
 namespace bigtorch::detail {
 

@@ -3,14 +3,14 @@
 #include "bigtorch/checkpoint/checkpoint.h"
 
 #include "bigtorch/detail/io/unreadable.h"
-#include "formats/composite.h"
-#include "formats/distributed.h"
-#include "formats/folder.h"
-#include "formats/gguf.h"
-#include "formats/locate.h"
+#include "formats/composite/composite.h"
+#include "formats/distributed/distributed.h"
+#include "formats/folders/folder.h"
+#include "formats/folders/locate.h"
+#include "formats/folders/partial.h"
+#include "formats/folders/shards.h"
+#include "formats/gguf/gguf.h"
 #include "formats/nested.h"
-#include "formats/partial.h"
-#include "formats/shards.h"
 
 namespace bigtorch {
 namespace detail {

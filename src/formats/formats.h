@@ -3,11 +3,11 @@
 // Opening a checkpoint takes these steps, which checkpoint.cpp calls in order. Each validates all
 // that it returns, and throws CheckpointError.
 //
-//   From a name to a folder or file   hub_cache, locate
-//   From one file to its tensors      detect, then safetensors, gguf, torch_save or torch_tar
-//   From several files to one list    index and shards, or distributed and chunks; partial
-//   The entry that has the weights    nested
-//   Weights stored as several tensors composite, then decode_quantised or reparametrised
+//   From a name to a folder or file     folders/hub_cache, folders/locate
+//   From one file to its tensors        detect, then safetensors, gguf/ or pytorch/
+//   From several files to one list      folders/shards or distributed/, then folders/partial
+//   The entry that has the weights      nested
+//   Weights stored as several tensors   composite/
 
 #include <filesystem>
 #include <map>

@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <cstring>
 
-#include "formats/tensor_fields.h"
+#include "formats/json/tensor_fields.h"
 #include "formats/writers.h"
 
 namespace bigtorch::detail {

@@ -2,7 +2,7 @@
 
 #include "bigtorch/flat/flatten.h"
 #include "bigtorch/load.h"
-#include "formats/composite.h"
+#include "formats/composite/composite.h"
 #include "formats/writers.h"
 
 namespace bigtorch {

@@ -1,5 +1,5 @@
 #include "formats/writers.h"
-#include "formats/index.h"
+#include "formats/folders/index.h"
 
 namespace bigtorch::detail {
 namespace {

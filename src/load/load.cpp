@@ -3,7 +3,7 @@
 #include "bigtorch/load.h"
 
 #include "bigtorch/detail/load/loader.h"
-#include "formats/composite.h"
+#include "formats/composite/composite.h"
 
 namespace bigtorch {
 

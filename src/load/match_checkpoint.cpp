@@ -8,7 +8,7 @@
 
 #include "bigtorch/detail/load/match.h"
 #include "bigtorch/detail/load/own_rules.h"
-#include "formats/composite.h"
+#include "formats/composite/composite.h"
 #include "formats/nested.h"
 
 namespace bigtorch {

@@ -4,7 +4,7 @@
 //
 //   (table[code] - table[zero of its block]) × scale of its block × factor
 //
-// computed in fp32. formats/schemes.cpp describes each scheme in these terms.
+// computed in fp32. formats/composite/schemes.cpp describes each scheme in these terms.
 
 #include <optional>
 #include <string>
