@@ -76,10 +76,10 @@ ExportedModule::ExportedModule(const CheckpointLocation& archive) : Module("Expo
   detail::StateBuilder state(opened);
   for (const detail::Pt2Archive::Program& program : opened.programs()) {
     const std::string what = detail::text("the program '", program.name, "' in ", opened.origin());
-    detail::reading(what,
-                    [&] { contents->methods.emplace_back(opened.graph(program), program, state); });
+    detail::with_origin_in_errors(
+        what, [&] { contents->methods.emplace_back(opened.graph(program), program, state); });
   }
-  detail::reading(opened.origin(), [&] {
+  detail::with_origin_in_errors(opened.origin(), [&] {
     state.register_in(*this);
     contents->rules = read_recorded_rules(opened.extra("bigtorch.json"));
   });

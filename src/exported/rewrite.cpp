@@ -2,7 +2,7 @@
 
 #include "exported/operands.h"
 #include "exported/operators.h"
-#include "formats/pytorch/pt2.h"
+#include "formats/json/json.h"
 
 namespace bigtorch::detail {
 namespace {

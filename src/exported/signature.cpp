@@ -5,7 +5,7 @@
 #include <charconv>
 
 #include "bigtorch/detail/core/names.h"
-#include "formats/pytorch/pt2.h"
+#include "formats/json/json.h"
 
 namespace bigtorch::detail {
 namespace {

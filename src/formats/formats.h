@@ -22,6 +22,12 @@ namespace bigtorch::detail {
 inline constexpr std::size_t kMostTensors = 1'000'000;
 inline constexpr std::size_t kMostDims = 64;
 
+/// Throws CheckpointError if `origin` lists too many tensors.
+inline void check_tensor_count(std::size_t count, const std::string& origin) {
+  if (count > kMostTensors)
+    fail<CheckpointError>(origin, " lists more than ", grouped(kMostTensors), " tensors");
+}
+
 /// A file on disk, or a source of the user's that stands for one.
 using FilePtr = std::shared_ptr<const ByteSource>;
 

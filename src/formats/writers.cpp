@@ -1,4 +1,5 @@
 #include "formats/writers.h"
+#include "formats/folders/folder.h"
 #include "formats/folders/index.h"
 
 namespace bigtorch::detail {
@@ -13,15 +14,11 @@ void write_text(const FolderUpdate& update, const std::string& name, const std::
 /// The usual names, or with a counter if a file has one of those: the old shards must stay whole
 /// until the index changes.
 std::vector<std::string> free_shard_names(const FolderUpdate& update, std::size_t count) {
-  const auto padded = [](std::size_t number) {
-    const std::string digits = std::to_string(number);
-    return std::string(5 - std::min<std::size_t>(digits.size(), 5), '0') + digits;
-  };
   for (int round = 0;; ++round) {
     std::vector<std::string> names;
     for (std::size_t i = 1; i <= count; ++i) {
-      names.push_back(text("model-", padded(i), "-of-", padded(count),
-                           round > 0 ? text(".", round) : "", ".safetensors"));
+      names.push_back(
+          text("model", shard_suffix(i, count), round > 0 ? text(".", round) : "", ".safetensors"));
     }
     if (std::none_of(names.begin(), names.end(),
                      [&](const auto& name) { return update.exists(name); }))

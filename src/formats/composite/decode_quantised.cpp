@@ -1,10 +1,8 @@
 // Puts the values of quantised weights in the place of their codes and scales.
 
-#include "bigtorch/detail/core/names.h"
 #include "bigtorch/detail/weight/composite_of.h"
 #include "formats/composite/composite.h"
 #include "formats/composite/schemes.h"
-#include "formats/formats.h"
 
 namespace bigtorch::detail {
 namespace {
@@ -19,7 +17,7 @@ void require_all_taken(const SchemeInput& input, const CompositeWeight& marked) 
   std::vector<std::string> keys = input.found.keys;
   if (marked.keys.size() != keys.size()) input.undecodable("it has a scale in another entry");
   for (const char* own_name : {"zero_point", "zeros", "qzeros", "weight_offset", "weight_zeros"})
-    keys.push_back(child_name(std::string(parent_name(input.name)), own_name));
+    keys.push_back(key_beside(input.name, own_name));
   for (const std::string& key : keys) {
     if (input.tensors.contains(key) && std::count(input.taken.begin(), input.taken.end(), key) == 0)
       input.undecodable("it is not known what '", key, "' does to its values");

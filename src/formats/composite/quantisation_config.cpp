@@ -4,7 +4,6 @@
 #include <cctype>
 #include <limits>
 
-#include "bigtorch/error.h"
 #include "bigtorch/util/text_file.h"
 #include "formats/json/json.h"
 
@@ -14,13 +13,8 @@ namespace {
 /// Returns `read(tree)`. Any defect becomes a CheckpointError that names `origin`.
 template <class Read>
 auto read_json_tree(const std::string& json, const std::string& origin, const Read& read) {
-  try {
-    return read(parse_python_json(json, origin));
-  } catch (const nlohmann::json::exception& error) {
-    fail<CheckpointError>(origin, " describes its quantisation wrongly: ", error.what());
-  } catch (const std::range_error& error) {
-    fail<CheckpointError>(origin, " describes its quantisation wrongly: ", error.what());
-  }
+  return with_origin_in_errors("the description of the quantisation in " + origin,
+                               [&] { return read(parse_python_json(json, origin)); });
 }
 
 /// The first of these members that is there and is not null, or else null.
@@ -45,7 +39,7 @@ std::string lower_case_member(const nlohmann::json& object,
 
 std::int64_t json_size(const nlohmann::json& number) {
   if (!number.is_number_integer() || number < 1 || number > std::numeric_limits<int>::max())
-    throw std::range_error(number.dump(-1, ' ', true).substr(0, 40) + " is not a valid size");
+    fail(number.dump(-1, ' ', true).substr(0, 40), " is not a valid size");
   return number.get<std::int64_t>();
 }
 

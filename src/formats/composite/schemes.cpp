@@ -9,18 +9,12 @@
 
 #include <numeric>
 
-#include "bigtorch/detail/core/names.h"
 #include "formats/composite/rearranged.h"
 
 namespace bigtorch::detail {
 namespace {
 
 constexpr std::string_view kCompressedTensors = "compressed-tensors";
-
-/// The key of a tensor in the same module as `key`.
-std::string key_beside(const std::string& key, const std::string& own_name) {
-  return child_name(std::string(parent_name(key)), own_name);
-}
 
 /// The same bytes as a matrix of `rows` rows.
 LazyTensor as_matrix(LazyTensor tensor, at::ScalarType dtype, std::int64_t rows) {

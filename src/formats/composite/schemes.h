@@ -5,10 +5,16 @@
 #include <algorithm>
 #include <stdexcept>
 
+#include "bigtorch/detail/core/names.h"
 #include "formats/composite/quantisation_config.h"
 #include "weight/scaled_codec.h"
 
 namespace bigtorch::detail {
+
+/// The key of a tensor in the same module as `key`.
+[[nodiscard]] inline std::string key_beside(const std::string& key, const std::string& own_name) {
+  return child_name(std::string(parent_name(key)), own_name);
+}
 
 /// Says why a weight stays as codes, though nothing shows that its file is damaged.
 struct Undecodable : std::runtime_error {

@@ -29,8 +29,7 @@ class MetadataReader {
     });
     std::vector<DistributedItem> items;
     for_each_pair(pickle_.attribute(root, "state_dict_metadata"), [&](Value name, Value item) {
-      if (items.size() == kMostTensors)
-        fail<CheckpointError>(origin_, " lists more than ", grouped(kMostTensors), " tensors");
+      check_tensor_count(items.size() + 1, origin_);
       items.push_back(item_of(name_of(name), item));
     });
     return items;

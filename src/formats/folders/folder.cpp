@@ -1,6 +1,7 @@
 #include "formats/folders/folder.h"
 
 #include <algorithm>
+#include <iomanip>
 
 namespace bigtorch::detail {
 
@@ -30,6 +31,10 @@ std::string confined(const std::string& name, const std::string& origin) {
   if (name.empty() || path.is_absolute() || climbs || name.find('\0') != std::string::npos)
     fail<CheckpointError>(origin, " names '", name, "', which is outside its folder");
   return path.lexically_normal();
+}
+
+std::string shard_suffix(std::size_t number, std::size_t count) {
+  return text('-', std::setfill('0'), std::setw(5), number, "-of-", std::setw(5), count);
 }
 
 FilePtr open_listed_file(const std::filesystem::path& path, const std::string& lister,

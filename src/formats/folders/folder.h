@@ -22,6 +22,9 @@ namespace bigtorch::detail {
 /// out of the folder. It judges the name as written, so that the hub cache's links are fine.
 [[nodiscard]] std::string confined(const std::string& name, const std::string& origin);
 
+/// "-00002-of-00005", with which the name of a shard ends before its extension.
+[[nodiscard]] std::string shard_suffix(std::size_t number, std::size_t count);
+
 /// Opens one of a checkpoint's `file_count` files, which `lister` names. If they are very many, it
 /// is opened again for each read, since a process may hold only about a thousand.
 [[nodiscard]] FilePtr open_listed_file(const std::filesystem::path& path, const std::string& lister,

@@ -61,8 +61,7 @@ std::vector<IndexEntry> read_index(const std::filesystem::path& path) {
           fail<CheckpointError>(origin, " is not a checkpoint index: '", keys.back(),
                                 "' names no file");
         }
-        if (entries.size() == kMostTensors)
-          fail<CheckpointError>(origin, " lists more than ", grouped(kMostTensors), " tensors");
+        check_tensor_count(entries.size() + 1, origin);
         entries.push_back({.name = keys.back(),
                            .file = confined(std::string(value.text), origin),
                            .key = keys.back(),

@@ -3,8 +3,6 @@
 
 #include "formats/gguf/gguf.h"
 
-#include <iomanip>
-
 #include "formats/folders/folder.h"
 #include "formats/gguf/names.h"
 
@@ -15,8 +13,7 @@ constexpr std::int64_t kMostGgufParts = 10'000;
 
 /// `index` counts from 0.
 std::string gguf_part_suffix(std::int64_t index, std::int64_t count) {
-  return text('-', std::setfill('0'), std::setw(5), index + 1, "-of-", std::setw(5), count,
-              ".gguf");
+  return shard_suffix(index + 1, count) + ".gguf";
 }
 
 /// The name of a split model's files without their suffix.

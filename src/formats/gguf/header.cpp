@@ -159,8 +159,7 @@ GgufRecord read_gguf_record(GgufReader& reader) {
       ", which is not supported. Choose a file such as Q4_K_M or Q8_0.");
 }
 
-GgufTensor gguf_tensor(const GgufRecord& record, const std::shared_ptr<const ByteSource>& file,
-                       std::int64_t data_start) {
+GgufTensor gguf_tensor(const GgufRecord& record, const FilePtr& file, std::int64_t data_start) {
   check_shape(record.sizes, record.name, file->name());
   Piece piece{.file = file,
               .offset = data_start + static_cast<std::int64_t>(record.offset),
@@ -203,7 +202,7 @@ void check_gguf_places(const std::vector<GgufTensor>& tensors, const ByteSource&
 
 }  // namespace
 
-GgufHeader read_gguf_header(const std::shared_ptr<const ByteSource>& file) {
+GgufHeader read_gguf_header(const FilePtr& file) {
   const std::string& origin = file->name();
   GgufReader reader(*file);
   if (reader.take(4) != "GGUF") fail<CheckpointError>(origin, " is not a GGUF file");

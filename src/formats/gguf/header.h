@@ -57,6 +57,6 @@ struct GgufHeader {
 };
 
 /// Checks that every tensor lies within the file, apart from the others.
-[[nodiscard]] GgufHeader read_gguf_header(const std::shared_ptr<const ByteSource>& file);
+[[nodiscard]] GgufHeader read_gguf_header(const FilePtr& file);
 
 }  // namespace bigtorch::detail

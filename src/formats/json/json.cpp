@@ -2,8 +2,6 @@
 
 #include <limits>
 
-#include "bigtorch/error.h"
-
 namespace bigtorch::detail {
 namespace {
 
@@ -90,6 +88,33 @@ nlohmann::json parse_python_json(std::string_view text, const std::string& origi
   // This limits the depth, and says where the text is wrong.
   walk_json(strict, origin, [](const JsonPath& /*path*/, const JsonValue& /*value*/) {});
   return nlohmann::json::parse(strict);
+}
+
+std::int64_t json_int(const nlohmann::json& number) {
+  if (!number.is_number_integer())
+    fail("a ", number.type_name(), " is not the int that it must be");
+  return number.get<std::int64_t>();
+}
+
+nlohmann::json parse_bounded_json(std::string_view text) {
+  constexpr int kMostDepth = 256;
+  constexpr std::int64_t kMostValues = 16'000'000;
+  std::int64_t depth = 0;
+  std::int64_t values = 0;
+  bool in_string = false;
+  for (const char *at = text.data(), *end = at + text.size(); at < end; ++at) {
+    if (*at == '"') in_string = !in_string;
+    if (in_string) {
+      if (*at == '\\' && at + 1 < end) ++at;
+      continue;
+    }
+    const bool opens = *at == '[' || *at == '{';
+    if (*at == ']' || *at == '}') --depth;
+    if (opens && ++depth > kMostDepth) fail("it nests more than ", kMostDepth, " levels deep");
+    if ((opens || *at == ',') && ++values > kMostValues)
+      fail("it has more than ", grouped(kMostValues), " JSON values");
+  }
+  return nlohmann::json::parse(text.data(), text.data() + text.size());
 }
 
 std::string dump_json(const nlohmann::json& json, int indent) {

@@ -1,11 +1,15 @@
 #pragma once
 
+#include <c10/util/Exception.h>
+
 #include <cstdint>
 #include <functional>
 #include <nlohmann/json.hpp>
 #include <string>
 #include <string_view>
 #include <vector>
+
+#include "bigtorch/error.h"
 
 namespace bigtorch::detail {
 
@@ -29,6 +33,30 @@ void walk_json(std::string_view text, const std::string& origin,
 /// The whole tree of a config file, under the limits of walk_json. Python writes NaN and Infinity
 /// for floats, though they are not JSON, and they become null.
 [[nodiscard]] nlohmann::json parse_python_json(std::string_view text, const std::string& origin);
+
+/// Throws Error for any other value, where nlohmann_json would cast a float.
+[[nodiscard]] std::int64_t json_int(const nlohmann::json& number);
+
+/// Throws Error if the text nests too deep or has too many values for a tree to be built.
+[[nodiscard]] nlohmann::json parse_bounded_json(std::string_view text);
+
+/// Returns `read()`. Whatever that finds wrong with its JSON becomes a CheckpointError about
+/// `what`.
+template <class Read>
+auto with_origin_in_errors(const std::string& what, const Read& read) {
+  try {
+    return read();
+  } catch (const nlohmann::json::exception& error) {
+    const std::string_view cause = error.what();
+    fail<CheckpointError>(what, " is malformed: ", cause.substr(cause.find(']') + 2, 200));
+  } catch (const c10::Error& error) {
+    fail<CheckpointError>(what, ": ", error.what_without_backtrace());
+  } catch (const CheckpointError&) {
+    throw;
+  } catch (const Error& error) {
+    fail<CheckpointError>(what, ": ", error.what());
+  }
+}
 
 /// Throws Error for a name that is not UTF-8.
 [[nodiscard]] std::string dump_json(const nlohmann::json& json, int indent = -1);

@@ -79,8 +79,7 @@ void walk_tensors(std::string_view text, const std::string& origin, std::size_t 
     if (current) finish(*std::exchange(current, std::nullopt));
     if (path.size() != depth || value.kind != JsonValue::Kind::kObject || !selects(path))
       return other(path, value);
-    if (++count > kMostTensors)
-      fail<CheckpointError>(origin, " lists more than ", grouped(kMostTensors), " tensors");
+    check_tensor_count(++count, origin);
     current = TensorFields{.name = path.back()};
   });
   if (current) finish(*current);

@@ -65,12 +65,6 @@ LazyTensor lazy_pt2_tensor(Pt2Archive& archive, const Pt2Tensor& tensor) {
 
 }  // namespace
 
-std::int64_t json_int(const nlohmann::json& number) {
-  if (!number.is_number_integer())
-    fail("a ", number.type_name(), " is not the int that it must be");
-  return number.get<std::int64_t>();
-}
-
 at::ScalarType pt2_dtype(const nlohmann::json& number) {
   static const std::map<std::int64_t, at::ScalarType> kDtypes{{1, at::kByte},
                                                               {2, at::kChar},
@@ -96,27 +90,6 @@ at::ScalarType pt2_dtype(const nlohmann::json& number) {
   const auto found = kDtypes.find(json_int(number));
   if (found == kDtypes.end()) fail("the dtype number ", json_int(number), " is unknown");
   return found->second;
-}
-
-nlohmann::json parse_bounded_json(std::string_view text) {
-  constexpr int kMostDepth = 256;
-  constexpr std::int64_t kMostValues = 16'000'000;
-  std::int64_t depth = 0;
-  std::int64_t values = 0;
-  bool in_string = false;
-  for (const char *at = text.data(), *end = at + text.size(); at < end; ++at) {
-    if (*at == '"') in_string = !in_string;
-    if (in_string) {
-      if (*at == '\\' && at + 1 < end) ++at;
-      continue;
-    }
-    const bool opens = *at == '[' || *at == '{';
-    if (*at == ']' || *at == '}') --depth;
-    if (opens && ++depth > kMostDepth) fail("it nests more than ", kMostDepth, " levels deep");
-    if ((opens || *at == ',') && ++values > kMostValues)
-      fail("it has more than ", grouped(kMostValues), " JSON values");
-  }
-  return nlohmann::json::parse(text.data(), text.data() + text.size());
 }
 
 bool is_pt2(const ZipArchive& zip) {
@@ -163,8 +136,9 @@ void Pt2Archive::check_version() const {
 }
 
 nlohmann::json Pt2Archive::read_json(const std::string& name) const {
-  return reading(text("'", name, "' in ", origin_),
-                 [&] { return parse_bounded_json(zip_.read(root_ + name, kMostProgramBytes)); });
+  return with_origin_in_errors(text("'", name, "' in ", origin_), [&] {
+    return parse_bounded_json(zip_.read(root_ + name, kMostProgramBytes));
+  });
 }
 
 nlohmann::json Pt2Archive::graph(const Program& program) const {
@@ -180,7 +154,7 @@ std::vector<Pt2Tensor> Pt2Archive::read_tensors(const std::string& kind,
   const std::string folder = "data/" + kind + "/";
   if (zip_.contains(root_ + folder + program + ".pt")) fail_for_old_export(origin_);
   const nlohmann::json list = read_json(folder + program + "_" + kind + "_config.json");
-  return reading(text("the list of ", kind, " in ", origin_), [&] {
+  return with_origin_in_errors(text("the list of ", kind, " in ", origin_), [&] {
     std::vector<Pt2Tensor> tensors;
     for (const auto& [name, entry] : list.at("config").items()) {
       Pt2Tensor& tensor = tensors.emplace_back();

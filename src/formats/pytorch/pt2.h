@@ -3,9 +3,8 @@
 // The container that torch.export.save writes: a zip file with a JSON graph for each program, and
 // raw tensors. torch/export/pt2_archive defines it, and torch/_export/serde/schema.py the JSON.
 
-#include <nlohmann/json.hpp>
-
 #include "formats/formats.h"
+#include "formats/json/json.h"
 #include "formats/pytorch/zip.h"
 
 namespace bigtorch::detail {
@@ -71,30 +70,7 @@ class Pt2Archive {
 /// The state dicts of the archive's programs.
 [[nodiscard]] FileContents read_pt2_weights(ZipArchive zip, const std::string& origin);
 
-/// Throws Error for any other value, where nlohmann_json would cast a float.
-[[nodiscard]] std::int64_t json_int(const nlohmann::json& number);
-
 /// The archive numbers dtypes in its own way. Throws Error for a number that is not known.
 [[nodiscard]] at::ScalarType pt2_dtype(const nlohmann::json& number);
-
-/// Throws Error if the text nests too deep or has too many values for a tree to be built.
-[[nodiscard]] nlohmann::json parse_bounded_json(std::string_view text);
-
-/// Calls `read`, and makes a CheckpointError about `what` of any complaint about its JSON.
-template <class Read>
-auto reading(const std::string& what, const Read& read) {
-  try {
-    return read();
-  } catch (const nlohmann::json::exception& error) {
-    const std::string_view cause = error.what();
-    fail<CheckpointError>(what, " is malformed: ", cause.substr(cause.find(']') + 2, 200));
-  } catch (const c10::Error& error) {
-    fail<CheckpointError>(what, ": ", error.what_without_backtrace());
-  } catch (const CheckpointError&) {
-    throw;
-  } catch (const Error& error) {
-    fail<CheckpointError>(what, ": ", error.what());
-  }
-}
 
 }  // namespace bigtorch::detail

@@ -53,9 +53,7 @@ class TarMemberReader {
   /// The pickled number of the records that follow.
   std::int64_t record_count() {
     const std::int64_t count = pickle().root().number;
-    if (count > static_cast<std::int64_t>(kMostTensors))
-      fail<CheckpointError>(rest_.source->name(), " lists more than ", grouped(kMostTensors),
-                            " tensors");
+    check_tensor_count(std::max<std::int64_t>(count, 0), rest_.source->name());
     return count;
   }
 

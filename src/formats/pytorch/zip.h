@@ -15,7 +15,7 @@ class ZipArchive {
  public:
   /// Where a record's bytes can be read.
   struct Record {
-    std::shared_ptr<const ByteSource> source;
+    FilePtr source;
     std::int64_t offset = 0;
     std::int64_t size = 0;
   };
