@@ -225,8 +225,7 @@ class GraphCompiler {
     AliasGroups& aliases = result_.aliases;
     const bool trains = acts_as_in_training(node);
     if (trains && result_.code.training_op.empty()) result_.code.training_op = node.label;
-    if (schema.name() == "aten::view" && schema.overload_name() == "dtype")
-      result_.code.reinterprets_bits = true;
+    if (reinterprets_bits(schema)) result_.code.reinterprets_bits = true;
     const bool sees_layout = schema.name().starts_with("aten::as_strided");
     const bool may_be_input = may_return_its_input(schema);
     const OpTraits& traits = traits_.try_emplace(op.operator_name(), op).first->second;

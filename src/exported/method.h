@@ -4,7 +4,8 @@
 
 #include "bigtorch/exported.h"
 #include "exported/interpreter.h"
-#include "exported/signature.h"
+#include "exported/leaf_names.h"
+#include "exported/shape_rules.h"
 #include "exported/state.h"
 
 namespace bigtorch::detail {

@@ -104,8 +104,8 @@ GraphNode::WeightUse weight_use_of(const c10::OperatorHandle& op) {
     return GraphNode::WeightUse::kComputesInIt;
   const bool is_view = !schema.returns().empty() && schema.returns()[0].alias_info() != nullptr &&
                        !schema.is_mutable();
-  const bool sees_bits = schema.name() == "aten::view" && schema.overload_name() == "dtype";
-  return is_view && !sees_bits ? GraphNode::WeightUse::kPassesOn : GraphNode::WeightUse::kCasts;
+  return is_view && !reinterprets_bits(schema) ? GraphNode::WeightUse::kPassesOn
+                                               : GraphNode::WeightUse::kCasts;
 }
 
 bool may_return_its_input(const c10::FunctionSchema& schema) {

@@ -12,6 +12,11 @@ namespace bigtorch::detail {
 
 [[nodiscard]] GraphNode::WeightUse weight_use_of(const c10::OperatorHandle& op);
 
+/// Whether the op takes the bits of one dtype for another.
+[[nodiscard]] inline bool reinterprets_bits(const c10::FunctionSchema& schema) {
+  return schema.name() == "aten::view" && schema.overload_name() == "dtype";
+}
+
 /// Whether a result may share an argument's memory, though the schema does not say so.
 [[nodiscard]] bool may_return_its_input(const c10::FunctionSchema& schema);
 

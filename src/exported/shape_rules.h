@@ -1,23 +1,12 @@
 #pragma once
 
-// What a caller gives a program and gets from it, and the conditions that the inputs must meet.
-
 #include <nlohmann/json.hpp>
 
 #include "exported/expression.h"
 
 namespace bigtorch::detail {
 
-/// The names of a program's flattened arguments and results, fixed values included.
-struct LeafNames {
-  /// `module` is the archive's "graph_module".
-  explicit LeafNames(const nlohmann::json& module);
-
-  std::vector<std::string> inputs;
-  std::vector<std::string> outputs;
-};
-
-/// The shapes that a program was exported for.
+/// The shapes that a program was exported for, which the inputs of each call must fit.
 class ShapeRules {
  public:
   /// Adds the next input. `sizes` is a list of the schema's SymInts. A number has its own value as
