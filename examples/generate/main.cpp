@@ -6,7 +6,7 @@
 
 #include <iomanip>
 
-#include "cli/location.h"
+#include "cli/flags.h"
 #include "cli/terminal.h"
 #include "job.h"
 #include "measure.h"
@@ -74,12 +74,9 @@ bigtorch::LoadOptions load_options(const Arguments& arguments, const ModelArgume
   options.ranks = arguments.ranks;
   options.quantize = model.quantize;
   options.offload_folder = arguments.offload_folder;
-  const auto dtype_if_given = [](const std::string& name) {
-    return name.empty() ? std::nullopt : std::optional(bigtorch::parse_dtype(name));
-  };
   if (!model.dtype.empty() || !model.compute_dtype.empty()) {
-    options.dtype = dtype_if_given(model.dtype);
-    options.compute_dtype = dtype_if_given(model.compute_dtype);
+    options.dtype = terminal::dtype_if_given(model.dtype);
+    options.compute_dtype = terminal::dtype_if_given(model.compute_dtype);
   } else if (on_any_rank(is_faster_in_fp32(options.dtype, budgets), arguments.ranks)) {
     options.compute_dtype = at::kFloat;
   }
@@ -311,8 +308,7 @@ void define(CLI::App& app, Arguments& arguments) {
   app.add_option("--adapter", arguments.adapter, "A LoRA adapter for the model, as PEFT saves it");
   define_input(app, arguments);
   define_generation(app, arguments);
-  app.add_option("--max-memory", arguments.max_memory,
-                 "As in 0=10GiB,cpu=2GB. Default: what is free");
+  terminal::add_max_memory_flag(app, arguments.max_memory);
   app.add_option("--dtype", arguments.model.dtype, "Default: the checkpoint's");
   app.add_option("--compute-dtype", arguments.model.compute_dtype,
                  "Convert weights to this as they are used. Default: the faster for the machine");

@@ -2,6 +2,8 @@
 
 #include <bigtorch/checkpoint/save.h>
 
+#include "cli/converted_config.h"
+#include "cli/flags.h"
 #include "cli/inspect.h"
 #include "cli/model_folder.h"
 
@@ -78,7 +80,7 @@ inline void convert(const bigtorch::Checkpoint& checkpoint, const std::filesyste
     throw bigtorch::Error("a GGUF file is written only with --quantize");
   bigtorch::SaveOptions options{.max_shard_size = arguments.max_shard_size,
                                 .progress = terminal::progress_bar("writing")};
-  if (!arguments.dtype.empty()) options.dtype = bigtorch::parse_dtype(arguments.dtype);
+  options.dtype = terminal::dtype_if_given(arguments.dtype);
   const auto decoded = std::ranges::count_if(checkpoint.tensors(), [](const auto& item) {
     return bigtorch::packing_of(item.second).has_value();
   });

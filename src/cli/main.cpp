@@ -1,8 +1,8 @@
 // bigtorch: inspect, plan for and convert checkpoints.
 
 #include "convert.h"
+#include "flags.h"
 #include "inspect.h"
-#include "location.h"
 #include "plan.h"
 #include "run.h"
 
@@ -45,7 +45,7 @@ void show_plan(const Arguments& arguments) {
   bigtorch::LoadOptions options{.max_memory = bigtorch::parse_max_memory(arguments.max_memory),
                                 .key = arguments.options.key};
   terminal::copy_location(arguments.options, options);
-  if (!arguments.dtype.empty()) options.dtype = bigtorch::parse_dtype(arguments.dtype);
+  options.dtype = terminal::dtype_if_given(arguments.dtype);
   if (!arguments.program.empty())
     return show(bigtorch::preview_load(bigtorch::ExportedModule(arguments.program), arguments.path,
                                        options),
@@ -70,8 +70,7 @@ void define(CLI::App& app, Arguments& arguments) {
   });
 
   sub = add_command(app, "plan", "Show what would go where", arguments);
-  sub->add_option("--max-memory", arguments.max_memory,
-                  "As in 0=10GiB,cpu=2GB. Default: what is free");
+  terminal::add_max_memory_flag(*sub, arguments.max_memory);
   CLI::Option* program = sub->add_option("--program", arguments.program,
                                          "The model's .pt2 file, which has its classes and ties");
   sub->add_option("--dtype", arguments.dtype, "For the weights. Default: that of the export")

@@ -4,7 +4,7 @@
 #include <bigtorch/exported.h>
 #include <bigtorch/load.h>
 
-#include "location.h"
+#include "flags.h"
 #include "terminal.h"
 
 namespace cli {
@@ -30,7 +30,7 @@ inline void run(const RunArguments& arguments) {
                                 .offload_folder = arguments.offload_folder,
                                 .progress = terminal::progress_bar("loading")};
   terminal::copy_location(arguments.location, options);
-  if (!arguments.dtype.empty()) options.dtype = bigtorch::parse_dtype(arguments.dtype);
+  options.dtype = terminal::dtype_if_given(arguments.dtype);
   const std::string weights = arguments.weights.empty() ? arguments.program : arguments.weights;
   bigtorch::load_checkpoint_and_dispatch(model, weights, options);
   const c10::InferenceMode inference;
@@ -54,8 +54,7 @@ inline void define_run(CLI::App& app) {
   sub->add_option("--weights", arguments->weights, "Any checkpoint. Default: the archive's own");
   terminal::add_location_flags(*sub, arguments->location);
   sub->add_option("--method", arguments->method, "For an archive of several programs");
-  sub->add_option("--max-memory", arguments->max_memory,
-                  "As in 0=10GiB,cpu=2GB. Default: what is free");
+  terminal::add_max_memory_flag(*sub, arguments->max_memory);
   sub->add_option("--dtype", arguments->dtype, "For the weights. Default: that of the export");
   sub->add_option("--offload-folder", arguments->offload_folder,
                   "For weights that cannot be streamed in place");

@@ -1,5 +1,7 @@
 #pragma once
 
+// The command-line flags that several commands have.
+
 #include <bigtorch/checkpoint/checkpoint.h>
 #include <bigtorch/offload/load_options.h>
 
@@ -20,6 +22,15 @@ inline void copy_location(const bigtorch::CheckpointOptions& from, bigtorch::Loa
   to.variant = from.variant;
   to.revision = from.revision;
   to.subfolder = from.subfolder;
+}
+
+inline void add_max_memory_flag(CLI::App& app, std::string& budgets) {
+  app.add_option("--max-memory", budgets, "As in 0=10GiB,cpu=2GB. Default: what is free");
+}
+
+/// The dtype that a flag names, or nothing if the flag was not given.
+inline std::optional<at::ScalarType> dtype_if_given(const std::string& name) {
+  return name.empty() ? std::nullopt : std::optional(bigtorch::parse_dtype(name));
 }
 
 }  // namespace terminal
