@@ -1,6 +1,7 @@
 #pragma once
 
 #include <bigtorch/checkpoint/save.h>
+#include <bigtorch/detail/weight/composite_of.h>
 
 #include "cli/converted_config.h"
 #include "cli/flags.h"
@@ -30,14 +31,32 @@ inline std::set<std::string> keys_in(const std::map<std::string, std::string>& m
   return keys;
 }
 
+/// The number of quantised weights that the checkpoint lists as their values.
+inline std::int64_t count_decoded(const bigtorch::Checkpoint& checkpoint) {
+  return std::ranges::count_if(checkpoint.tensors(), [](const auto& item) {
+    return bigtorch::packing_of(item.second).has_value();
+  });
+}
+
+/// Whether it lists a quantised weight as its codes.
+inline bool lists_codes(const bigtorch::Checkpoint& checkpoint) {
+  return std::ranges::any_of(checkpoint.tensors(), [](const auto& item) {
+    return bigtorch::detail::quantised_weight_in(item.second) != nullptr;
+  });
+}
+
 /// What goes with the checkpoint, which was opened as `source`. One file that is named by itself
-/// may have nothing to do with the others in its folder.
+/// may have nothing to do with the others in its folder, but config.json says what its codes mean.
 inline ModelFolder companions_of(const bigtorch::Checkpoint& checkpoint,
                                  const std::filesystem::path& source) {
   const bool is_folder = std::filesystem::is_directory(source);
+  const std::filesystem::path folder = is_folder ? source : source.parent_path() / ".";
   ModelFolder companions;
-  if (is_folder || source.extension() == ".json")
-    companions = read_model_folder(is_folder ? source : source.parent_path() / ".", checkpoint);
+  if (is_folder || source.extension() == ".json") {
+    companions = read_model_folder(folder, checkpoint);
+  } else if (lists_codes(checkpoint) && std::filesystem::exists(folder / "config.json")) {
+    companions.files["config.json"] = read_model_file(folder / "config.json");
+  }
   companions.files.merge(files_in_gguf(checkpoint.gguf()));
   return companions;
 }
@@ -73,18 +92,32 @@ inline std::filesystem::path write_quantised(const bigtorch::Checkpoint& checkpo
   return out;
 }
 
-inline void convert(const bigtorch::Checkpoint& checkpoint, const std::filesystem::path& source,
+inline bigtorch::Checkpoint open_to_convert(const std::string& name,
+                                            bigtorch::CheckpointOptions options,
+                                            const ConvertArguments& arguments) {
+  // A GGUF file that is rewritten as one must keep its names.
+  options.keep_gguf_names = !arguments.quantize.empty();
+  bigtorch::Checkpoint checkpoint(name, options);
+  // A save that would cast codes refuses them, and says why they were not decoded.
+  const bool casts = !arguments.quantize.empty() || !arguments.dtype.empty();
+  if (casts || !lists_codes(checkpoint) || count_decoded(checkpoint) == 0) return checkpoint;
+  // config.json describes all the quantised weights, so it would not be true of a mix.
+  std::cerr << "note: some quantised weights cannot be decoded, so all are copied as codes\n";
+  options.keep_codes = true;
+  return bigtorch::Checkpoint(name, options);
+}
+
+inline void convert(const std::string& name, const bigtorch::CheckpointOptions& location,
                     const ConvertArguments& arguments) {
+  const bigtorch::Checkpoint checkpoint = open_to_convert(name, location, arguments);
   const bool quantises = !arguments.quantize.empty();
   if (!quantises && arguments.out.extension() == ".gguf")
     throw bigtorch::Error("a GGUF file is written only with --quantize");
   bigtorch::SaveOptions options{.max_shard_size = arguments.max_shard_size,
                                 .progress = terminal::progress_bar("writing")};
   options.dtype = terminal::dtype_if_given(arguments.dtype);
-  const auto decoded = std::ranges::count_if(checkpoint.tensors(), [](const auto& item) {
-    return bigtorch::packing_of(item.second).has_value();
-  });
-  ModelFolder companions = companions_of(checkpoint, source);
+  const std::int64_t decoded = count_decoded(checkpoint);
+  ModelFolder companions = companions_of(checkpoint, bigtorch::resolve_model_path(name, location));
   describe_converted_weights(
       companions.files,
       {.dtype = options.dtype ? bigtorch::dtype_name(*options.dtype) : "", .decodes = decoded > 0});

@@ -86,14 +86,7 @@ void define(CLI::App& app, Arguments& arguments) {
       ->excludes(sub->add_option("--dtype", arguments.convert.dtype, "For floating-point tensors"))
       ->excludes(sub->add_option("--max-shard-size", arguments.convert.max_shard_size)
                      ->capture_default_str());
-  sub->callback([&] {
-    // A GGUF file that is rewritten as one must keep its names.
-    arguments.options.keep_gguf_names = !arguments.convert.quantize.empty();
-    const bigtorch::Checkpoint checkpoint = arguments.open();
-    convert(checkpoint, bigtorch::resolve_model_path(arguments.path, arguments.options),
-            arguments.convert);
-  });
-
+  sub->callback([&] { convert(arguments.path, arguments.options, arguments.convert); });
   define_run(app);
 }
 

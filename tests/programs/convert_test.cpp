@@ -57,6 +57,23 @@ TEST(Convert, AQuantisedCopyRunsAsTheFolderDoesWhenItIsQuantisedAtLoad) {
   EXPECT_EQ(read_bytes(back / "tokenizer.json"), read_bytes(in / "tokenizer.json"));
 }
 
+TEST(Convert, CodesThatCannotBeDecodedKeepTheConfigThatSaysSo) {
+  // Without the config, the matrix that has lost its scale would pass for plain fp8.
+  const fs::path scheme = fixture("schemes/fp8_experts");
+  StateDict codes = load_state_dict(scheme, {.keep_codes = true});
+  codes.set("y.weight", torch::ones({8, 16}).to(at::kFloat8_e4m3fn));
+  const TempFolder in;
+  in.save(codes);
+  fs::copy(scheme / "config.json", in.path);
+  for (const fs::path& source : {in.path, in / "model.safetensors"}) {
+    const TempFolder out;
+    ASSERT_EQ(Command({"bigtorch", "convert", source, out.path}).status, 0);
+    EXPECT_TRUE(identical(load_state_dict(out, {.keep_codes = true}), codes));
+    EXPECT_TRUE(identical(load_state_dict(out), load_state_dict(in)));
+    EXPECT_ERROR(load_state_dict(out, {.dtype = at::kFloat}), "y.weight", "its scale is missing");
+  }
+}
+
 TEST(Convert, ADistributedCheckpointBecomesItsModelsWeights) {
   const TempFolder out;
   EXPECT_TRUE(Command({"bigtorch", "convert", fixture("distributed/training"), out.path})
