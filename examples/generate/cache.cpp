@@ -45,11 +45,6 @@ torch::Tensor Cache::is_token(std::int64_t count, torch::Device device) const {
   return offsets(0, length + count, device) >= 0;
 }
 
-KeysAndValues Cache::past(std::size_t layer) const {
-  if (layer >= layers_.size() || !layers_[layer].memory.keys.defined()) return {};
-  return slots_of(layers_[layer].memory, 0, length - layers_[layer].first);
-}
-
 KeysAndValues Cache::reserve(std::size_t layer, const KeysAndValues& like, std::int64_t count,
                              std::int64_t window) {
   if (layer >= layers_.size()) layers_.resize(layer + 1);

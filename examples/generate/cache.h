@@ -39,9 +39,6 @@ class Cache {
   [[nodiscard]] torch::Tensor is_token(std::int64_t count, torch::Device device) const;
   [[nodiscard]] bool has_padding() const;
 
-  /// Views of a layer's slots in use. They are undefined before the layer's first `append`.
-  [[nodiscard]] KeysAndValues past(std::size_t layer) const;
-
   /// Writes `fresh` after the slots in use. Returns views of the slots that the new tokens attend
   /// to: the last `window - 1` old ones, and their own.
   KeysAndValues append(std::size_t layer, const KeysAndValues& fresh,

@@ -1,9 +1,8 @@
 // Reads a Hugging Face folder as transformers does.
 
-#include <bigtorch/checkpoint/checkpoint.h>
-#include <bigtorch/dtype.h>
-
 #include "model_files.h"
+
+#include <bigtorch/dtype.h>
 
 namespace generate {
 
