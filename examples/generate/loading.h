@@ -14,16 +14,12 @@
 
 namespace generate {
 
-/// Whether weights of this dtype are multiplied faster in fp32, as they are by a CPU that has no
-/// instructions for it. They stay as they are in memory.
-inline bool is_faster_in_fp32(std::optional<at::ScalarType> dtype,
-                              const bigtorch::MaxMemory& budgets) {
-  if (dtype && !at::isReducedFloatingType(*dtype)) return false;
+inline bool computes_in_fp32(const ModelFiles& files, const bigtorch::MaxMemory& budgets) {
   for (const auto& [device, bytes] : bigtorch::get_max_memory(budgets))
     if (device.is_accelerator()) return false;
   auto cpu = at::cpu::get_cpu_capabilities();
   const auto has = [&](const char* name) { return cpu[name].isBool() && cpu[name].toBool(); };
-  return dtype == at::kHalf || !(has("avx512_bf16") || has("amx_bf16") || has("bf16"));
+  return is_faster_in_fp32(files, has("avx512_bf16") || has("amx_bf16") || has("bf16"));
 }
 
 inline bool on_any_rank(bool condition, const std::optional<bigtorch::Ranks>& ranks) {
@@ -32,7 +28,8 @@ inline bool on_any_rank(bool condition, const std::optional<bigtorch::Ranks>& ra
 
 /// What the files call for, with the command line's choices over it.
 inline bigtorch::LoadOptions load_options(const Arguments& arguments, const ModelArguments& model,
-                                          bigtorch::LoadOptions options) {
+                                          const ModelFiles& files) {
+  bigtorch::LoadOptions options = files.options;
   const bigtorch::MaxMemory budgets = bigtorch::parse_max_memory(arguments.max_memory);
   options.pool = arguments.pool;
   if (!options.pool) options.max_memory = budgets;
@@ -44,7 +41,7 @@ inline bigtorch::LoadOptions load_options(const Arguments& arguments, const Mode
   if (!model.dtype.empty() || !model.compute_dtype.empty()) {
     options.dtype = terminal::dtype_if_given(model.dtype);
     options.compute_dtype = terminal::dtype_if_given(model.compute_dtype);
-  } else if (on_any_rank(is_faster_in_fp32(options.dtype, budgets), arguments.ranks)) {
+  } else if (on_any_rank(computes_in_fp32(files, budgets), arguments.ranks)) {
     options.compute_dtype = at::kFloat;
   }
   // A tensor that the model has no place for means that the config does not describe the weights.
@@ -60,7 +57,7 @@ inline std::shared_ptr<LanguageModel> empty_model(const ModelFiles& files) {
 inline bigtorch::LoadReport load_model(LanguageModel& model, const ModelFiles& files,
                                        const Arguments& arguments, const ModelArguments& choices) {
   return bigtorch::load_checkpoint_and_dispatch(model.weights(), files.path,
-                                                load_options(arguments, choices, files.options));
+                                                load_options(arguments, choices, files));
 }
 
 /// A draft that leaves the model a quarter of the first device is fixed there. Under "auto" its

@@ -42,4 +42,16 @@ ModelFiles open_model(const std::filesystem::path& name,
   return files;
 }
 
+bool is_faster_in_fp32(const ModelFiles& files, bool cpu_has_bf16) {
+  const auto is_slow = [&](at::ScalarType dtype) {
+    return c10::isReducedFloatingType(dtype) && !(dtype == at::kBFloat16 && cpu_has_bf16);
+  };
+  if (files.options.dtype) return is_slow(*files.options.dtype);
+  if (!cpu_has_bf16 || files.options.compute_dtype == at::kFloat) return true;
+  const bigtorch::Checkpoint checkpoint(files.path,
+                                        {.allow_partial = true, .variant = files.options.variant});
+  return std::ranges::any_of(checkpoint.tensors(),
+                             [&](const auto& item) { return is_slow(item.second.scalar_type()); });
+}
+
 }  // namespace generate

@@ -31,6 +31,10 @@ struct ModelFiles {
 ModelFiles open_model(const std::filesystem::path& name,
                       const bigtorch::CheckpointOptions& options = {});
 
+/// Whether a CPU multiplies the model's weights faster in fp32 than in their own dtype, as it does
+/// unless it has instructions for that dtype. If the config names no dtype, the checkpoint decides.
+bool is_faster_in_fp32(const ModelFiles& files, bool cpu_has_bf16);
+
 /// A model that config.json describes, whose weights are at `path`.
 ModelFiles open_transformers(const std::filesystem::path& path, const ConfigFiles& files);
 

@@ -136,4 +136,15 @@ TEST(Simulated, LlamaTakesNoMoreThanEachDevicesBudget) {
   EXPECT_GT(used[1].now - before[1], 3000);
 }
 
+TEST(Models, TheWeightsDecideTheComputeDtypeIfTheConfigNamesNone) {
+  const TempFolder folder;
+  folder.write("config.json", "{}");
+  for (const at::ScalarType dtype : {at::kHalf, at::kBFloat16}) {
+    folder.save({{"lm_head.weight", torch::ones({2, 2}, dtype)}});
+    const generate::ModelFiles files = generate::open_model(folder);
+    EXPECT_EQ(generate::is_faster_in_fp32(files, /*cpu_has_bf16=*/true), dtype == at::kHalf);
+    EXPECT_TRUE(generate::is_faster_in_fp32(files, /*cpu_has_bf16=*/false));
+  }
+}
+
 }  // namespace bigtorch
