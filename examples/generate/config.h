@@ -16,6 +16,8 @@
 #include <string_view>
 #include <vector>
 
+#include "formats/json/strict.h"
+
 namespace generate {
 
 /// An object in one of a model's JSON files. Errors name the file and the key; null means absent.
@@ -29,7 +31,7 @@ class Config {
 
   static Config parse(const std::string& text, const std::string& origin) {
     try {
-      auto json = nlohmann::json::parse(text);
+      auto json = nlohmann::json::parse(bigtorch::detail::to_strict_json(text));
       if (!json.is_object()) throw std::runtime_error(origin + " is not a JSON object");
       // Copying and printing JSON recurse.
       if (!is_shallow(json, 32))

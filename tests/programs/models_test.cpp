@@ -147,4 +147,10 @@ TEST(Models, TheWeightsDecideTheComputeDtypeIfTheConfigNamesNone) {
   }
 }
 
+TEST(Models, AConfigMayHoldTheInfinityThatPythonWrites) {
+  const TempFolder folder;
+  folder.write("config.json", R"({"time_step_limit": [0.0, Infinity], "name": "\"Infinity"})");
+  EXPECT_EQ(generate::open_model(folder).config.get<std::string>("name"), "\"Infinity");
+}
+
 }  // namespace bigtorch

@@ -2,6 +2,8 @@
 
 #include <limits>
 
+#include "formats/json/strict.h"
+
 namespace bigtorch::detail {
 namespace {
 
@@ -74,17 +76,7 @@ void walk_json(std::string_view text, const std::string& origin,
 }
 
 nlohmann::json parse_python_json(std::string_view text, const std::string& origin) {
-  std::string strict;
-  for (bool in_string = false; !text.empty();) {
-    std::size_t length = 0;
-    for (const std::string_view word : {"-Infinity", "Infinity", "NaN"}) {
-      if (!in_string && text.starts_with(word)) length = word.size();
-    }
-    if (text[0] == '"') in_string = !in_string;
-    const std::string_view next = text.substr(0, text[0] == '\\' ? 2 : 1);
-    strict += length > 0 ? std::string_view("null") : next;
-    text.remove_prefix(std::max(length, next.size()));
-  }
+  const std::string strict = to_strict_json(text);
   // This limits the depth, and says where the text is wrong.
   walk_json(strict, origin, [](const JsonPath& /*path*/, const JsonValue& /*value*/) {});
   return nlohmann::json::parse(strict);

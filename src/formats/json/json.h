@@ -30,8 +30,7 @@ using JsonPath = std::vector<std::string>;
 void walk_json(std::string_view text, const std::string& origin,
                const std::function<void(const JsonPath&, const JsonValue&)>& visit);
 
-/// The whole tree of a config file, under the limits of walk_json. Python writes NaN and Infinity
-/// for floats, though they are not JSON, and they become null.
+/// The whole tree of a config file, under the limits of walk_json. See to_strict_json.
 [[nodiscard]] nlohmann::json parse_python_json(std::string_view text, const std::string& origin);
 
 /// Throws Error for any other value, where nlohmann_json would cast a float.
