@@ -60,9 +60,9 @@ inline bigtorch::LoadReport load_model(LanguageModel& model, const ModelFiles& f
                                                 load_options(arguments, choices, files));
 }
 
-/// A draft that leaves the model a quarter of the first device is fixed there. Under "auto" its
-/// load would displace nothing, so a draft that wakes after a rest would be streamed, and would be
-/// timed as too slow to use.
+/// A draft that leaves the model a quarter of the first device is fixed there. If it were movable,
+/// it would start out streamed after each rest, and would lose its memory to the model in any pass
+/// for which it proposes nothing. Reading it again would then make it seem too slow to use.
 inline std::shared_ptr<LanguageModel> load_draft_model(const ModelFiles& files,
                                                        const Arguments& arguments) {
   // Its weights outlive the generator's pass, which is in inference mode.
