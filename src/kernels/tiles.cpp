@@ -1,13 +1,14 @@
 // Highway compiles this file once for each target, by including it again.
 //
-// Each result is one vector of sums, which takes the columns in order and is added up at the end.
-// So its bits are the same however the work around it is cut.
+// Each result is one vector of sums, which takes the columns in a fixed order and is added up at
+// the end. So its bits are the same however the work around it is cut.
 
 #include "kernels/tiles.h"
 
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <cstring>
 #include <type_traits>
 #include <utility>
 #include <vector>

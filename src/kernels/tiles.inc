@@ -24,12 +24,30 @@ struct Prefetcher {
 template <class Float>
 using TileRows = std::array<const Float*, kTileRows>;
 
+/// One vector of the line at `from`. Interleaving with zeros widens bf16 in one instruction, but it
+/// deals the columns out to two vectors, four at a time.
 template <class Float>
-HWY_INLINE hn::Vec<Floats> load_floats(const Float* from) {
+HWY_INLINE hn::Vec<Floats> load_floats(const Float* from, int vector, hn::Vec<Words> zeros) {
   if constexpr (std::is_same_v<Float, float>) {
-    return hn::LoadU(Floats(), from);
+    return hn::LoadU(Floats(), from + vector * kLanes);
+  } else if constexpr (std::is_same_v<Float, hwy::float16_t>) {
+    return widened(hn::LoadU(hn::Rebind<Float, Floats>(), from + vector * kLanes));
   } else {
-    return widened(hn::LoadU(hn::Rebind<Float, Floats>(), from));
+    const auto both =
+        hn::LoadU(Words(), reinterpret_cast<const std::uint16_t*>(from) + vector / 2 * 2 * kLanes);
+    return hn::BitCast(Floats(), vector % 2 == 0 ? hn::InterleaveLower(Words(), zeros, both)
+                                                 : hn::InterleaveUpper(Words(), zeros, both));
+  }
+}
+
+/// Copies up to one line of the input, in the order that load_floats gives a weight of this type.
+void copy_line(const float* from, std::int64_t count, FloatType type, float* to) {
+  _Pragma("GCC unroll 8") for (int column = 0; column < kLine; column += 4) {
+    const int within = column % (2 * kLanes);
+    const int dealt = column - within + within / 4 % 2 * kLanes + within / 8 * 4;
+    float* place = to + (type == FloatType::kBFloat16 ? dealt : column);
+    if (column + 4 > count) return (void)std::copy(from + column, from + count, place);
+    std::memcpy(place, from + column, 4 * sizeof(float));
   }
 }
 
@@ -51,9 +69,15 @@ void add_tile(const TileRows<Float>& tile, const float* input, std::int64_t line
       hn::Load(Floats(), place(i));
   for (std::int64_t at = 0; at < lines * kLine; at += kLine, input += kInputs * kLine) {
     _Pragma("GCC unroll 8") for (int vector = 0; vector < kLine / kLanes; ++vector) {
+      auto zeros = hn::Zero(Words());
+#if HWY_TARGET == HWY_AVX2
+      // No register is free to keep the zeros or the loaded lines in, though a compiler would try.
+      if constexpr (std::is_same_v<Float, hwy::bfloat16_t>)
+        asm volatile("" : "+x"(zeros.raw) : : "memory");
+#endif
       _Pragma("GCC unroll 3") for (int row = 0; row < kTileRows; ++row) {
         if (vector == 0) ahead.advance();
-        weights[row] = load_floats(rows[row] + at + vector * kLanes);
+        weights[row] = load_floats(rows[row] + at, vector, zeros);
       }
       _Pragma("GCC unroll 24") for (int i = 0; i < kInputs * kTileRows; ++i) {
         const auto values = hn::Load(Floats(), input + i / kTileRows * kLine + vector * kLanes);
@@ -88,8 +112,8 @@ class PanelProduct {
         inputs_(inputs),
         input_rows_(inputs.back().first + inputs.back().rows),
         // With less arithmetic to hide it behind, memory is fastest when it is read nearly in
-        // order.
-        height_(std::min<std::int64_t>(kTileRows * input_rows_, kPanel)),
+        // order, and when this panel, the next and the input all fit in the second cache.
+        height_(std::min<std::int64_t>((input_rows_ + 1) / 2 * kTileRows, kPanel)),
         decode_(kDecodes ? rows.make_decoder() : nullptr),
         copies_(kDecodes || rows.length % kLine != 0 ? height_ * kCopyStride : 0),
         sums_(input_rows_ * kPanel * kLanes) {}
@@ -175,8 +199,7 @@ bool multiply_tiles(const FloatRows& rows, const float* input, std::int64_t inpu
     inputs.push_back({first, count, to});
     for (std::int64_t at = 0; at < rows.length; at += kLine) {
       for (std::int64_t i = first; i < first + count; ++i, to += kLine)
-        std::copy_n(input + i * rows.length + at, std::min<std::int64_t>(kLine, rows.length - at),
-                    to);
+        copy_line(input + i * rows.length + at, rows.length - at, rows.type, to);
     }
   }
   const auto loop = rows.type == FloatType::kFloat  ? multiply_panels<float>

@@ -1,6 +1,5 @@
 // Part of vector_kernels.cpp: the loops over packed bytes, which are compiled for each layout.
 
-using Words = hn::Repartition<std::uint16_t, Floats>;
 /// The codes in one vector: a whole group, or half of one.
 constexpr int kCodes = 4 * kLanes;
 
@@ -16,13 +15,6 @@ HWY_INLINE hn::Vec<Bytes> shifted(hn::Vec<Bytes> bytes) {
   return bytes;
 }
 
-/// A vector whose lanes belong to the first 16 codes of a group, to the rest, or half to each.
-template <int kFirst, class Tag>
-HWY_INLINE hn::Vec<Tag> by_half(Tag tag, hn::Vec<Tag> earlier, hn::Vec<Tag> later) {
-  if constexpr (kCodes == kGroup) return hn::ConcatUpperLower(tag, later, earlier);
-  return kFirst == 0 ? earlier : later;
-}
-
 /// The fields of a group from kFirst on, a byte each, and moved up to bit kTo.
 template <Field kField, int kFirst, int kTo>
 HWY_INLINE hn::Vec<Bytes> fields(const std::uint8_t* block) {
@@ -33,7 +25,7 @@ HWY_INLINE hn::Vec<Bytes> fields(const std::uint8_t* block) {
     return hn::And(shifted<kTo - kField.shift>(hn::LoadU(tag, bytes + kFirst)), mask);
   } else if constexpr (kField.order == Order::kHalves) {
     const auto both = hn::LoadDup128(tag, bytes);
-    return hn::And(by_half<kFirst>(tag, both, shifted<-4>(both)), mask);
+    return hn::And(by_half(tag, kFirst, both, shifted<-4>(both)), mask);
   } else {
     using Longs = hn::Repartition<std::uint64_t, Floats>;
     static constexpr std::array<std::uint64_t, 4> kByteOf{0, each_byte(1), each_byte(2),
@@ -147,9 +139,7 @@ struct DotSink {
   float* next_factors;
   /// That of a block with only one span.
   hn::Vec<Floats> factor;
-  /// Two sums take turns, so that an addition need not wait for the one before.
-  hn::Vec<Floats> sum;
-  hn::Vec<Floats> other_sum;
+  AlternatingSum sum;
   hn::Vec<Floats> offset_sum;
 
   /// Finds the factors of a block, whose spans start `skipped` after the input's present one.
@@ -203,10 +193,8 @@ struct DotSink {
     const float* own = factors + kAt / Layout::kSpan;
     if constexpr (kSpans > 1) factor = hn::Set(Floats(), own[0]);
     if constexpr (Layout::kSpan < kCodes)
-      factor = by_half<0>(Floats(), factor, hn::Set(Floats(), own[1]));
-    const auto added = hn::MulAdd(products.as_floats(), factor, sum);
-    sum = other_sum;
-    other_sum = added;
+      factor = by_half(Floats(), 0, factor, hn::Set(Floats(), own[1]));
+    sum.add(products.as_floats(), factor);
   }
 
   HWY_INLINE void end_block() {
@@ -224,11 +212,10 @@ void add_dots(const CodeRows& rows, std::int64_t begin, std::int64_t end, const 
   const auto multiple = hn::Set(Floats(), Layout::kZero > 0 ? kShare * Layout::kZero : kShare);
   for (std::int64_t index = begin; index < end; ++index) {
     const CodeRow row = rows.at(index);
-    DotSink<Layout> sink{input, factors.data(), factors.data() + 16, zero, zero, zero, zero};
+    DotSink<Layout> sink{input, factors.data(), factors.data() + 16, zero, {}, zero};
     if constexpr (Layout::kValues > kGroup) sink.prepare(row.data, 0, sink.next_factors);
     for_each_vector<Layout>(row, sink, VectorsOfBlock<Layout>());
-    out[index] +=
-        total(hn::NegMulAdd(sink.offset_sum, multiple, hn::Add(sink.sum, sink.other_sum)));
+    out[index] += total(hn::NegMulAdd(sink.offset_sum, multiple, sink.sum.lanes()));
   }
 }
 

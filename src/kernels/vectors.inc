@@ -7,12 +7,40 @@ namespace hn = hwy::HWY_NAMESPACE;
 using Floats = hn::ScalableTag<float>;
 using Ints = hn::Repartition<std::int32_t, Floats>;
 using Shorts = hn::Repartition<std::int16_t, Floats>;
+using Words = hn::Repartition<std::uint16_t, Floats>;
 using Bytes = hn::Repartition<std::uint8_t, Floats>;
 constexpr int kLanes = hn::MaxLanes(Floats());
 
 HWY_INLINE float total(hn::Vec<Floats> values) {
   return hn::GetLane(hn::SumOfLanes(Floats(), values));
 }
+
+/// For a vector that covers 4 × kLanes of 32 codes from `first` on: `earlier` in the lanes of the
+/// first 16 codes, and `later` in the others.
+template <class Tag>
+HWY_INLINE hn::Vec<Tag> by_half(Tag tag, int first, hn::Vec<Tag> earlier, hn::Vec<Tag> later) {
+  if constexpr (kLanes == 8) return hn::ConcatUpperLower(tag, later, earlier);
+  return first == 0 ? earlier : later;
+}
+
+/// A sum of products in two vectors that take turns, so that an addition need not wait for the one
+/// before.
+class AlternatingSum {
+ public:
+  HWY_INLINE AlternatingSum() : next_(hn::Zero(Floats())), other_(hn::Zero(Floats())) {}
+
+  HWY_INLINE void add(hn::Vec<Floats> a, hn::Vec<Floats> b) {
+    const auto added = hn::MulAdd(a, b, next_);
+    next_ = other_;
+    other_ = added;
+  }
+
+  [[nodiscard]] HWY_INLINE hn::Vec<Floats> lanes() const { return hn::Add(next_, other_); }
+
+ private:
+  hn::Vec<Floats> next_;
+  hn::Vec<Floats> other_;
+};
 
 /// Sums of products of 16-bit integers. Lane i collects those of lanes 2i and 2i + 1.
 class PairSums {
