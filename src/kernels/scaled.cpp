@@ -5,6 +5,8 @@
 #include <array>
 #include <cstring>
 
+#include "kernels/magnitude.h"
+
 namespace bigtorch::detail::kernels {
 namespace {
 
@@ -75,6 +77,19 @@ void exchange_corners(std::array<std::uint32_t, 8>& words, std::uint32_t left) {
   }
 }
 
+/// Returns false unless the input's rows are few and their values moderate.
+bool multiply_in_passes(const ScaledLoops& loops, const ScaledRows& rows, const float* input,
+                        std::int64_t input_rows, float* out, ParallelFor parallel) {
+  if (loops.multiply == nullptr || input_rows > loops.most_inputs) return false;
+  const std::int64_t length = padded_length(rows);
+  Buffer<float> padded(input_rows * length);
+  for (std::int64_t row = 0; row < input_rows; ++row)
+    std::copy_n(input + row * rows.length, rows.length, padded.data() + row * length);
+  // A sum may be 2^30 times its result until the codes' unit is applied, and must not overflow.
+  return largest_magnitude(input, input_rows * rows.length) < 0x1p64F &&
+         loops.multiply(rows, padded.data(), input_rows, out, parallel);
+}
+
 }  // namespace
 
 bool are_integers(const ScaledRows& rows) {
@@ -96,8 +111,7 @@ void decode(const ScaledRows& rows, float* out, ParallelFor parallel) {
 bool multiply(const ScaledRows& rows, const float* input, std::int64_t input_rows, float* out,
               ParallelFor parallel) {
   const ScaledLoops loops = scaled_loops(rows);
-  if (loops.multiply != nullptr && loops.multiply(rows, input, input_rows, out, parallel))
-    return true;
+  if (multiply_in_passes(loops, rows, input, input_rows, out, parallel)) return true;
   const auto make_decoder = [&] {
     return loops.make_decoder != nullptr ? loops.make_decoder(rows) : RowDecoder(rows);
   };

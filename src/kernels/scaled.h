@@ -17,25 +17,35 @@ namespace bigtorch::detail::kernels {
   return std::min<std::uint32_t>(rows.groups[column], rows.group_count - 1);
 }
 
-/// One thread's copy of a row's scales and zeros, as floats.
+/// Converts fp16 numbers with the CPU's own instruction, if it has one.
+void widen_halves(const std::uint16_t* halves, std::int64_t count, float* out);
+
+/// One thread's copy of the scales and zeros of up to `most_rows` neighbouring rows, as floats.
 class RowScales {
  public:
-  explicit RowScales(const ScaledRows& rows)
+  explicit RowScales(const ScaledRows& rows, std::int64_t most_rows = 1)
       : rows_(rows),
         first_row_(rows.blocks.row_of(rows.first)),
         are_integers_(are_integers(rows)),
-        // A loop may read a few more.
-        scales_(rows.group_count + 3),
-        zeros_(rows.group_count) {}
+        // A loop may read one more vector.
+        scales_(most_rows * rows.group_count + 8),
+        zeros_(most_rows * rows.group_count + 8) {}
 
   [[nodiscard]] const float* scales() const { return scales_.data(); }
   [[nodiscard]] const float* zeros() const { return zeros_.data(); }
 
-  /// Reads the groups from `begin` to `end`. It is inlined and has no branches in its loops, so the
-  /// compiler uses the vectors of its caller's instruction set.
+  /// Reads all the groups of the rows from `first` to `last`.
+  BIGTORCH_ANYWHERE void read_rows(std::int64_t first, std::int64_t last) {
+    read(first, 0, start_of(last) - start_of(first) + rows_.group_count);
+  }
+
+  /// Where the groups of one of those rows are in scales() and zeros().
+  [[nodiscard]] std::int64_t place_of(std::int64_t row) const { return start_of(row) - start_; }
+
+  /// Reads a row's groups from `begin` to `end`. It is inlined and has no branches in its loops, so
+  /// the compiler uses the vectors of its caller's instruction set.
   BIGTORCH_ANYWHERE void read(std::int64_t row, std::int64_t begin, std::int64_t end) {
-    const std::int64_t start =
-        (rows_.blocks.row_of(rows_.first + row) - first_row_) * rows_.group_count;
+    const std::int64_t start = start_ = start_of(row);
     const auto* halves = static_cast<const std::uint16_t*>(rows_.scales) + start;
     const auto* bytes = static_cast<const std::uint8_t*>(rows_.scales) + start;
     float* __restrict scales = scales_.data();
@@ -43,7 +53,7 @@ class RowScales {
       for (std::int64_t i = begin; i < end; ++i)
         scales[i] = static_cast<const float*>(rows_.scales)[start + i];
     } else if (rows_.scale_type == ScaleType::kHalf) {
-      for (std::int64_t i = begin; i < end; ++i) scales[i] = float_from_half(halves[i]);
+      widen_halves(halves + begin, end - begin, scales + begin);
     } else if (rows_.scale_type == ScaleType::kBFloat16) {
       for (std::int64_t i = begin; i < end; ++i)
         scales[i] = float_from_bits(std::uint32_t{halves[i]} << 16);
@@ -63,19 +73,34 @@ class RowScales {
   }
 
  private:
+  [[nodiscard]] std::int64_t start_of(std::int64_t row) const {
+    return (rows_.blocks.row_of(rows_.first + row) - first_row_) * rows_.group_count;
+  }
+
   const ScaledRows& rows_;
   std::int64_t first_row_;
+  /// Where the groups that were read last start, among those of all the rows.
+  std::int64_t start_ = 0;
   bool are_integers_;
   Buffer<float> scales_;
   Buffer<float> zeros_;
 };
 
+/// The vector loops take this many codes at a time.
+inline constexpr int kStep = 32;
+
+/// The length of a row, rounded up to whole steps.
+[[nodiscard]] inline std::int64_t padded_length(const ScaledRows& rows) {
+  return (rows.length + kStep - 1) / kStep * kStep;
+}
+
 /// The vector loops for one kind of rows. Either may be null.
 struct ScaledLoops {
-  /// As in cpu.h, with a pass over the codes for each row of the input. It returns false unless the
-  /// rows are few and their values moderate.
+  /// As in cpu.h, with a pass over the codes for each row of the input. Those rows have zeros up to
+  /// the padded length, and there are at most `most_inputs` of them.
   bool (*multiply)(const ScaledRows& rows, const float* input, std::int64_t input_rows, float* out,
                    ParallelFor parallel) = nullptr;
+  std::int64_t most_inputs = 0;
   /// Its values are close enough for a product, but are not the exact ones.
   DecodeColumns (*make_decoder)(const ScaledRows& rows) = nullptr;
 };

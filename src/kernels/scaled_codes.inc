@@ -1,9 +1,7 @@
 // Part of scaled_loops.cpp: how each kind of code becomes floats in vector registers.
 
-/// The loops take this many codes at a time.
-constexpr int kStep = 32;
 constexpr int kVectors = kStep / kLanes;
-/// The most bytes past a row's end that a loop reads.
+/// The most bytes that a loop reads past the end of a step.
 constexpr int kOverread = 128;
 
 /// What a kind of code has unless it says otherwise. It also has `at(step, vector)`, which gives
@@ -15,30 +13,37 @@ constexpr int kOverread = 128;
 struct PlainCodes {
   /// Comes before the first step of a run.
   static void start(const std::uint8_t* /*step*/) {}
+  /// May follow a run, with the step that would have been next.
+  static void stop(const std::uint8_t* /*step*/) {}
   static HWY_INLINE hn::Vec<Floats> unit() { return hn::Set(Floats(), 1); }
   static float bias() { return 0; }
 };
 
 /// Integers with half their range added, of any width. Eight of them fill whole bytes. Each lane
-/// takes the two bytes that hold its code, and masks it where it lies.
+/// takes the bytes that hold its code, and masks it where it lies. If they are *narrow*, of up to
+/// three bits, all eight fit in a lane, so no bytes need to be picked.
+template <bool kAreNarrow>
 class IntegerCodes : public PlainCodes {
  public:
   explicit IntegerCodes(const ScaledRows& rows) : bits_(rows.bits) {
     for (int i = 0; i < 8; ++i) {
-      const int byte = i * bits_ / 8;
+      const int byte = kAreNarrow ? 0 : i * bits_ / 8;
+      const int place = i * bits_ - 8 * byte;
       bytes_[i] = byte | (byte + 1) << 8;
-      masks_[i] = ((1 << bits_) - 1) << i * bits_ % 8;
-      units_[i] = 1.0F / static_cast<float>(1 << i * bits_ % 8);
+      masks_[i] = ((1 << bits_) - 1) << place;
+      units_[i] = 1.0F / static_cast<float>(1 << place);
     }
   }
 
   [[nodiscard]] HWY_INLINE hn::Vec<Floats> at(const std::uint8_t* step, int vector) const {
     const int lane = vector * kLanes % 8;
-    const auto bytes = hn::LoadDup128(Bytes(), step + vector * kLanes / 8 * bits_);
-    const auto pairs =
-        hn::TableLookupBytes(bytes, hn::BitCast(Bytes(), hn::LoadU(Ints(), bytes_.data() + lane)));
-    const auto codes = hn::ConvertTo(
-        Floats(), hn::And(hn::BitCast(Ints(), pairs), hn::LoadU(Ints(), masks_.data() + lane)));
+    const std::uint8_t* eight = step + vector * kLanes / 8 * bits_;
+    const auto own = kAreNarrow
+                         ? hn::Set(Ints(), load<std::int32_t>(eight))
+                         : hn::TableLookupBytes(hn::BitCast(Ints(), hn::LoadDup128(Bytes(), eight)),
+                                                hn::LoadU(Ints(), bytes_.data() + lane));
+    const auto codes =
+        hn::ConvertTo(Floats(), hn::And(own, hn::LoadU(Ints(), masks_.data() + lane)));
     // In a vector of four lanes, a lane's unit differs from one vector to the next.
     return kLanes == 8 ? codes : hn::Mul(codes, hn::LoadU(Floats(), units_.data() + lane));
   }
@@ -69,48 +74,69 @@ struct ByteCodes : PlainCodes {
   static float bias() { return std::is_signed_v<Byte> ? 0 : 128; }
 };
 
-/// e5m2 is the upper byte of an fp16 number. The bits of e4m3, one place lower, are an fp16 number
-/// that is its value divided by 256, even if it is subnormal.
-template <bool kIsE4m3>
+/// The fnuz kinds are worth half as much as the others for the same bits. They have no infinity,
+/// and their only NaN takes the place of -0.
+enum class Fp8 : std::uint8_t { kE4m3, kE5m2, kE4m3Fnuz, kE5m2Fnuz };
+
+/// Turns fp8 into fp16, which the CPU widens. e5m2 is the upper byte of an fp16 number already. The
+/// seven bits of e4m3, one place lower, give its value divided by 256, even if it is subnormal.
+template <Fp8 kKind>
 class Fp8Codes : public PlainCodes {
  public:
   explicit Fp8Codes(const ScaledRows& /*rows*/) {}
 
   HWY_INLINE void start(const std::uint8_t* step) {
-    for (int i = 0; i < kOverread; i += 2 * kLanes)
-      store_halves(step + i, slot(step + i / kStep * kStep) + i % kStep);
+    for (int i = 0; step != next_ && i < kOverread; i += kStep)
+      store_halves(step + i, slot(step + i));
   }
 
   HWY_INLINE hn::Vec<Floats> at(const std::uint8_t* step, int vector) {
-    std::int16_t* own = slot(step) + vector * kLanes;
-    const auto bits = hn::Load(hn::Rebind<std::int16_t, Floats>(), own);
+    // Interleaving vectors of 32 bytes exchanges the two middle quarters.
+    const int place = kLanes == 8 ? vector % 2 * 2 + vector / 2 : vector;
+    const auto bits = hn::Load(hn::Rebind<std::uint16_t, Floats>(), slot(step) + place * kLanes);
     const auto values = widened(hn::BitCast(hn::Rebind<hwy::float16_t, Floats>(), bits));
-    if (vector % 2 == 1) store_halves(step + kOverread + (vector - 1) * kLanes, own - kLanes);
+    if (vector == kVectors - 1) store_halves(step + kOverread, slot(step));
     return values;
   }
 
-  static HWY_INLINE hn::Vec<Floats> unit() { return hn::Set(Floats(), kIsE4m3 ? 256 : 1); }
+  /// A run that starts where the last one stopped finds its first codes in the ring.
+  void stop(const std::uint8_t* step) { next_ = step; }
+
+  static HWY_INLINE hn::Vec<Floats> unit() {
+    return hn::Set(Floats(), kKind == Fp8::kE4m3 ? 256 : kKind == Fp8::kE4m3Fnuz ? 128 : 1);
+  }
 
  private:
-  HWY_INLINE std::int16_t* slot(const std::uint8_t* step) {
+  HWY_INLINE std::uint16_t* slot(const std::uint8_t* step) {
     return ring_.data() + (reinterpret_cast<std::uintptr_t>(step) & (kOverread - kStep));
   }
 
-  static HWY_INLINE void store_halves(const std::uint8_t* codes, std::int16_t* halves) {
-    const auto bytes =
-        hn::LoadU(hn::Rebind<std::int8_t, Shorts>(), reinterpret_cast<const std::int8_t*>(codes));
-    auto bits = hn::ShiftLeft < kIsE4m3 ? 7 : 8 > (hn::PromoteTo(Shorts(), bytes));
-    // Widening leaves a copy of the sign in the exponent's top bit, which should be set only for a
-    // NaN. That is the code with all seven bits set, so adding one to it carries into the copy.
-    if constexpr (kIsE4m3)
-      bits =
-          hn::Xor(bits, hn::And(hn::Add(bits, hn::Set(Shorts(), 0x80)), hn::Set(Shorts(), 0x4000)));
-    hn::Store(bits, Shorts(), halves);
+  /// Writes `256 × code - 128 × lowered`, which moves the bits in `lowered` one place down.
+  static HWY_INLINE void store_halves(const std::uint8_t* step, std::uint16_t* halves) {
+    const Bytes tag;
+    for (int first = 0; first < kStep; first += 4 * kLanes) {
+      const auto codes = hn::LoadU(tag, step + first);
+      auto lowered = hn::And(codes, hn::Set(tag, 0x7F));
+      // fp16 would take the largest exponent for infinity, so this halves the value: it takes one
+      // from the exponent, or half of the bits if the result is subnormal.
+      if constexpr (kKind == Fp8::kE5m2Fnuz) lowered = hn::Min(lowered, hn::Set(tag, 8));
+      const auto half = hn::AverageRound(lowered, hn::Zero(tag));
+      auto high = kKind == Fp8::kE5m2 ? codes : hn::Sub(codes, half);
+      const auto low = kKind == Fp8::kE5m2 ? hn::Zero(tag) : hn::ShiftLeft<7>(lowered);
+      // A NaN has all seven bits set, so only its half reaches the top bit of the exponent.
+      if constexpr (kKind == Fp8::kE4m3) high = hn::Or(high, hn::And(half, hn::Set(tag, 0x40)));
+      if constexpr (kKind == Fp8::kE4m3Fnuz || kKind == Fp8::kE5m2Fnuz)
+        high = hn::Or(high, hn::VecFromMask(tag, hn::Eq(codes, hn::Set(tag, 0x80))));
+      hn::Store(hn::BitCast(Words(), hn::InterleaveLower(tag, low, high)), Words(), halves + first);
+      hn::Store(hn::BitCast(Words(), hn::InterleaveUpper(tag, low, high)), Words(),
+                halves + first + 2 * kLanes);
+    }
   }
 
-  /// The next codes as fp16. That widens faster from memory than from a register, provided that it
-  /// was stored a few steps before.
-  alignas(32) std::array<std::int16_t, kOverread> ring_{};
+  /// The next codes as fp16. That widens faster from memory than from a register,
+  /// provided that it was stored a few steps before.
+  alignas(32) std::array<std::uint16_t, kOverread> ring_{};
+  const std::uint8_t* next_ = nullptr;
 };
 
 /// Any 16 numbers as 16-bit integers, which two tables of bytes give.

@@ -2,10 +2,10 @@
 // including it again.
 
 #include <array>
-#include <bit>
 #include <cmath>
 #include <numeric>
 #include <type_traits>
+#include <utility>
 #include <vector>
 
 #include "kernels/activations.h"
@@ -26,6 +26,10 @@ namespace {
 
 #if HWY_TARGET == HWY_SCALAR || HWY_TARGET == HWY_EMU128
 ScaledLoops loops_for(const ScaledRows& /*rows*/) { return {}; }
+std::int64_t widen_vectors(const std::uint16_t* /*halves*/, std::int64_t /*count*/,
+                           float* /*out*/) {
+  return 0;
+}
 #else
 #include "kernels/vectors.inc"
 // Each uses those above it.
@@ -33,39 +37,49 @@ ScaledLoops loops_for(const ScaledRows& /*rows*/) { return {}; }
 #include "kernels/scaled_loops.inc"
 #include "kernels/scaled_order.inc"
 
-ScaledLoops loops_out_of_order(const ScaledRows& rows) {
-  if (rows.bits == 2) return {multiply_out_of_order<2>};
-  if (rows.bits == 3) return {multiply_out_of_order<3>};
-  if (rows.bits == 4) return {multiply_out_of_order<4>};
-  if (rows.bits == 8) return {multiply_out_of_order<8>};
-  return {};
+template <class Codes>
+ScaledLoops float_loops() {
+  return {multiply_floats<Codes>, 2, VectorDecoder<Codes>::make};
 }
 
-template <class Codes, class Pairs = void>
-ScaledLoops loops_of(const ScaledRows& rows) {
-  if (rows.blocks.columns % 16 != 0) return {};
-  if (rows.blocks.columns % 32 != 0)
-    return {multiply_floats<Codes, 16>, VectorDecoder<Codes>::make};
-  if constexpr (std::is_void_v<Pairs>) {
-    return {multiply_floats<Codes, 32>, VectorDecoder<Codes>::make};
-  } else {
-    return {multiply_pairs<Pairs>, VectorDecoder<Codes>::make};
-  }
+template <class Pairs, class Codes>
+ScaledLoops pair_loops() {
+  return {multiply_pairs<Pairs>, Activations::kMostUntiled, VectorDecoder<Codes>::make};
+}
+
+/// The loops of the first of these kinds of bytes that has the table's numbers.
+template <class Codes, class... Others>
+ScaledLoops byte_loops(const ScaledRows& rows) {
+  if (decodes_as<Codes>(rows)) return float_loops<Codes>();
+  if constexpr (sizeof...(Others) > 0) return byte_loops<Others...>(rows);
+  return {};
 }
 
 ScaledLoops loops_for(const ScaledRows& rows) {
-  if (rows.count == 0 || rows.length == 0 || rows.length % kStep != 0) return {};
+  if (rows.count == 0 || rows.length == 0) return {};
   const bool integers = are_integers(rows) && !rows.high_nibble_first;
-  if (rows.groups != nullptr) return integers ? loops_out_of_order(rows) : ScaledLoops();
-  if (integers && rows.bits == 4) return loops_of<IntegerCodes, IntegerNibblePairs>(rows);
-  if (integers && rows.bits == 8) return loops_of<ByteCodes<std::uint8_t> >(rows);
-  if (integers) return loops_of<IntegerCodes>(rows);
-  if (rows.bits == 4 && NibbleTable::suits(rows)) return loops_of<NibbleCodes, NibblePairs>(rows);
-  if (rows.bits != 8) return {};
-  if (decodes_as<Fp8Codes<true> >(rows)) return loops_of<Fp8Codes<true> >(rows);
-  if (decodes_as<Fp8Codes<false> >(rows)) return loops_of<Fp8Codes<false> >(rows);
-  if (decodes_as<ByteCodes<std::int8_t> >(rows)) return loops_of<ByteCodes<std::int8_t> >(rows);
+  // The other way decodes such groups without vectors, which costs as much as many passes do.
+  if (span_of(rows) == 1) return integers ? ScaledLoops{multiply_out_of_order, 16} : ScaledLoops();
+  if (rows.bits == 8) {
+    return byte_loops<ByteCodes<std::uint8_t>, ByteCodes<std::int8_t>, Fp8Codes<Fp8::kE4m3>,
+                      Fp8Codes<Fp8::kE5m2>, Fp8Codes<Fp8::kE4m3Fnuz>, Fp8Codes<Fp8::kE5m2Fnuz> >(
+        rows);
+  }
+  if (integers && rows.bits == 4) return pair_loops<IntegerNibblePairs, IntegerCodes<false> >();
+  if (integers)
+    return rows.bits < 4 ? float_loops<IntegerCodes<true> >() : float_loops<IntegerCodes<false> >();
+  if (rows.bits == 4 && NibbleTable::suits(rows)) return pair_loops<NibblePairs, NibbleCodes>();
   return {};
+}
+
+/// Returns how many of the numbers fill whole vectors.
+std::int64_t widen_vectors(const std::uint16_t* halves, std::int64_t count, float* out) {
+  std::int64_t i = 0;
+  for (; i + kLanes <= count; i += kLanes) {
+    const auto bits = hn::LoadU(hn::Rebind<std::uint16_t, Floats>(), halves + i);
+    hn::StoreU(widened(hn::BitCast(hn::Rebind<hwy::float16_t, Floats>(), bits)), Floats(), out + i);
+  }
+  return i;
 }
 #endif
 
@@ -77,6 +91,12 @@ HWY_AFTER_NAMESPACE();
 namespace bigtorch::detail::kernels {
 
 HWY_EXPORT(loops_for);
+HWY_EXPORT(widen_vectors);
+
+void widen_halves(const std::uint16_t* halves, std::int64_t count, float* out) {
+  for (std::int64_t i = HWY_DYNAMIC_DISPATCH(widen_vectors)(halves, count, out); i < count; ++i)
+    out[i] = float_from_half(halves[i]);
+}
 
 ScaledLoops scaled_loops(const ScaledRows& rows) { return HWY_DYNAMIC_DISPATCH(loops_for)(rows); }
 

@@ -1,12 +1,12 @@
 // Part of scaled_loops.cpp: the loops for groups of neighbours, compiled for each kind of code.
 
-/// The codes of each row, followed by at least kOverread bytes. So the last rows are copies.
+/// The codes of each row, followed by enough bytes for any loop. So the last rows are copies.
 class SafeRows {
  public:
   explicit SafeRows(const ScaledRows& rows)
       : rows_(rows),
-        first_copy_(std::max<std::int64_t>(rows.count - (kOverread - 1) / rows.row_bytes - 1, 0)),
-        copies_((rows.count - first_copy_) * rows.row_bytes + kOverread) {
+        first_copy_(std::max<std::int64_t>(rows.count - kMargin / rows.row_bytes - 1, 0)),
+        copies_((rows.count - first_copy_) * rows.row_bytes + kMargin) {
     std::copy(rows.data + first_copy_ * rows.row_bytes, rows.data + rows.count * rows.row_bytes,
               copies_.data());
   }
@@ -17,21 +17,29 @@ class SafeRows {
   }
 
  private:
+  static constexpr int kMargin = kStep + kOverread;
+
   const ScaledRows& rows_;
   std::int64_t first_copy_;
   Buffer<std::uint8_t> copies_;
 };
 
-/// A sum may be 2^30 times its result until the unit is applied, and must not overflow.
-bool are_moderate(const float* values, std::int64_t count) {
-  return count <= INT32_MAX && largest_magnitude(values, static_cast<int>(count)) < 0x1p64F;
+/// A *span* is a run of columns that lies within one group. This gives the columns in each.
+int span_of(const ScaledRows& rows) {
+  if (rows.groups != nullptr) return 1;
+  if (rows.group_count == 1 || rows.blocks.columns % kStep == 0) return kStep;
+  return rows.blocks.columns % 16 == 0 ? 16 : 1;
 }
 
-/// The group of each *span*, which is a run of columns that lies within one group.
-std::vector<std::uint32_t> groups_of_spans(const ScaledRows& rows, int span) {
-  std::vector<std::uint32_t> groups(rows.length / span);
-  for (std::int64_t i = 0; i < std::ssize(groups); ++i)
-    groups[i] = rows.groups != nullptr ? group_of_column(rows, i) : i * span / rows.blocks.columns;
+/// The group of each span. Those of the padding are in the last column's.
+std::vector<std::uint32_t> groups_of_spans(const ScaledRows& rows) {
+  const int span = span_of(rows);
+  std::vector<std::uint32_t> groups(padded_length(rows) / span);
+  for (std::int64_t i = 0; i < std::ssize(groups); ++i) {
+    const std::int64_t column = std::min(i * span, rows.length - 1);
+    groups[i] =
+        rows.groups != nullptr ? group_of_column(rows, column) : column / rows.blocks.columns;
+  }
   return groups;
 }
 
@@ -41,31 +49,35 @@ class GroupSums {
   /// The spans, which are in `groups`, each add the next `addends` of the values.
   GroupSums(const ScaledRows& rows, const std::vector<std::uint32_t>& groups, const float* values,
             int addends)
-      : count_(rows.group_count), sums_(count_) {
+      : count_(rows.group_count), sums_(count_ + kLanes) {
     for (const std::uint32_t group : groups) {
-      sums_[group] += std::reduce(values, values + addends);
+      sums_.data()[group] += std::reduce(values, values + addends);
       values += addends;
     }
   }
 
   /// What a row's zeros, with `bias` added to each, subtract from its product with this input.
-  [[nodiscard]] HWY_INLINE float offset(const RowScales& own, float bias) const {
-    const float* sums = sums_.data();
-    auto partial = hn::Zero(Floats());
+  /// Its groups start at `start` in `own`.
+  [[nodiscard]] HWY_INLINE float offset(const RowScales& own, std::int64_t start,
+                                        float bias) const {
+    const auto offsets = [&](std::int64_t i) HWY_ATTR {
+      const auto zeros =
+          hn::Add(hn::LoadU(Floats(), own.zeros() + start + i), hn::Set(Floats(), bias));
+      return hn::Mul(hn::LoadU(Floats(), own.scales() + start + i), zeros);
+    };
+    AlternatingSum sum;
     std::int64_t i = 0;
-    for (; i + kLanes <= count_; i += kLanes) {
-      const auto zeros = hn::Add(hn::Load(Floats(), own.zeros() + i), hn::Set(Floats(), bias));
-      partial = hn::MulAdd(hn::Mul(hn::Load(Floats(), own.scales() + i), zeros),
-                           hn::LoadU(Floats(), sums + i), partial);
-    }
-    float sum = total(partial);
-    for (; i < count_; ++i) sum += own.scales()[i] * (own.zeros()[i] + bias) * sums[i];
-    return sum;
+    for (; i + kLanes < count_; i += kLanes)
+      sum.add(offsets(i), hn::Load(Floats(), sums_.data() + i));
+    // The scales past the end are the next row's, and may be NaNs.
+    sum.add(hn::IfThenElseZero(hn::FirstN(Floats(), count_ - i), offsets(i)),
+            hn::Load(Floats(), sums_.data() + i));
+    return total(sum.lanes());
   }
 
  private:
   std::int64_t count_;
-  std::vector<float> sums_;
+  Buffer<float> sums_;
 };
 
 /// The product of a row with one row of the input, before zeros and the factor are applied. These
@@ -74,44 +86,59 @@ template <class Codes, int kSpan>
 HWY_NOINLINE float dot_row(const ScaledRows& rows, const std::uint8_t* step, Codes& codes,
                            const float* scales, const std::uint32_t* group, const float* input) {
   const std::int64_t step_bytes = kStep / 8 * rows.bits;
-  auto sum = hn::Zero(Floats());
-  codes.start(step);
-  for (const float* end = input + rows.length; input != end; input += kStep, step += step_bytes) {
-    __builtin_prefetch(step + kBytesAhead);
+  AlternatingSum sum;
+  const auto add_step = [&](const auto& values) HWY_ATTR {
     _Pragma("GCC unroll 2") for (int first = 0; first < kVectors; first += kSpan / kLanes) {
-      auto span = hn::Mul(codes.at(step, first), hn::LoadU(Floats(), input + first * kLanes));
+      auto span = hn::Mul(values(first), hn::Load(Floats(), input + first * kLanes));
       _Pragma("GCC unroll 8") for (int i = first + 1; i < first + kSpan / kLanes; ++i) span =
-          hn::MulAdd(codes.at(step, i), hn::LoadU(Floats(), input + i * kLanes), span);
-      sum = hn::MulAdd(span, hn::Set(Floats(), scales[*group++]), sum);
+          hn::MulAdd(values(i), hn::Load(Floats(), input + i * kLanes), span);
+      sum.add(span, hn::Set(Floats(), scales[*group++]));
     }
+    input += kStep;
+    step += step_bytes;
+  };
+  codes.start(step);
+  _Pragma("GCC unroll 2") for (std::int64_t steps = rows.length / kStep; steps > 0; --steps) {
+    __builtin_prefetch(step + kBytesAhead);
+    add_step([&](int i) HWY_ATTR { return codes.at(step, i); });
   }
-  return total(hn::Mul(sum, codes.unit()));
+  // The codes past the end are the next row's, where a NaN would outlast the input's zeros.
+  if (const int rest = static_cast<int>(rows.length % kStep); rest > 0) {
+    add_step([&](int i) HWY_ATTR {
+      return hn::IfThenElseZero(hn::FirstN(Floats(), std::max(rest - i * kLanes, 0)),
+                                codes.at(step, i));
+    });
+  }
+  codes.stop(step);
+  return total(hn::Mul(sum.lanes(), codes.unit()));
 }
 
 /// The same for codes of four bits and one term of Activations.
 template <class Codes, int kSpan>
 HWY_NOINLINE float dot_row(const ScaledRows& rows, const std::uint8_t* step, Codes& codes,
                            const float* scales, const std::uint32_t* group, Scaled input) {
-  auto sum = hn::Zero(Floats());
-  auto other_sum = sum;
-  _Pragma("GCC unroll 2") for (std::int64_t i = 0; i < rows.length / kStep;
-                               ++i, step += kStep / 2, input.codes += kStep) {
+  constexpr int kSpans = kStep / kSpan;
+  AlternatingSum sum;
+  const std::int64_t spans = padded_length(rows) / kSpan;
+  _Pragma("GCC unroll 2") for (std::int64_t i = 0; i < spans;
+                               i += kSpans, step += kStep / 2, input.codes += kStep) {
     __builtin_prefetch(step + kBytesAhead);
-    const auto scale =
-        hn::Mul(hn::Set(Floats(), scales[group[i]]), hn::Set(Floats(), input.scales[i]));
     for (int first = 0; first < kStep; first += 4 * kLanes) {
       PairSums products;
       products.add(codes.pairs(step, first, /*odd=*/false),
                    hn::Load(Shorts(), input.codes + first));
       products.add(codes.pairs(step, first, /*odd=*/true),
                    hn::Load(Shorts(), input.codes + first + 2 * kLanes));
-      // Two sums take turns, so that an addition need not wait for the one before.
-      const auto added = hn::MulAdd(products.as_floats(), scale, sum);
-      sum = other_sum;
-      other_sum = added;
+      const auto by_span = [&](float earlier, float later) HWY_ATTR {
+        const auto lanes = hn::Set(Floats(), earlier);
+        return kSpans == 1 ? lanes : by_half(Floats(), first, lanes, hn::Set(Floats(), later));
+      };
+      const std::int64_t last = i + kSpans - 1;
+      sum.add(hn::Mul(products.as_floats(), by_span(input.scales[i], input.scales[last])),
+              by_span(scales[group[i]], scales[group[last]]));
     }
   }
-  return total(hn::Mul(hn::Add(sum, other_sum), codes.unit()));
+  return total(hn::Mul(sum.lanes(), codes.unit()));
 }
 
 /// What one pass over the codes multiplies, and the row of the results that it adds to.
@@ -122,54 +149,60 @@ struct Pass {
   float* out;
 };
 
-template <class Codes, int kSpan, class Input>
+template <class Codes, class Input>
 void run_passes(const ScaledRows& rows, const std::vector<std::uint32_t>& groups,
                 const std::vector<Pass<Input>>& passes, ParallelFor parallel) {
+  using Dot = float (*)(const ScaledRows&, const std::uint8_t*, Codes&, const float*,
+                        const std::uint32_t*, Input);
+  const Dot dot = span_of(rows) == kStep ? Dot{dot_row<Codes, kStep>} : Dot{dot_row<Codes, 16>};
   const SafeRows data(rows);
+  // Short rows have too few scales to fill vectors, so those of several are read together.
+  const std::int64_t batch = 128 / rows.group_count + 1;
+  const auto work = [&](std::int64_t begin, std::int64_t end) HWY_ATTR {
+    Codes codes(rows);
+    const bool has_offsets = rows.zeros != nullptr || codes.bias() != 0;
+    RowScales own(rows, batch);
+    for (std::int64_t first = begin; first < end; first += batch) {
+      const std::int64_t last = std::min(first + batch, end) - 1;
+      own.read_rows(first, last);
+      for (std::int64_t row = first; row <= last; ++row) {
+        const std::int64_t start = own.place_of(row);
+        for (const Pass<Input>& pass : passes) {
+          const float sum =
+              dot(rows, data[row], codes, own.scales() + start, groups.data(), pass.input);
+          pass.out[row] +=
+              (sum - (has_offsets ? pass.sums.offset(own, start, codes.bias()) : 0)) * rows.factor;
+        }
+      }
+    }
+  };
   for (const Pass<Input>& pass : passes) std::fill_n(pass.out, rows.count, 0.0F);
-  parallel(rows.count, rows_for_thread(rows.length),
-           [&](std::int64_t begin, std::int64_t end) HWY_ATTR {
-             Codes codes(rows);
-             const bool has_offsets = rows.zeros != nullptr || codes.bias() != 0;
-             RowScales own(rows);
-             for (std::int64_t row = begin; row < end; ++row) {
-               own.read(row, 0, rows.group_count);
-               for (const Pass<Input>& pass : passes) {
-                 const float sum = dot_row<Codes, kSpan>(rows, data[row], codes, own.scales(),
-                                                         groups.data(), pass.input);
-                 pass.out[row] +=
-                     (sum - (has_offsets ? pass.sums.offset(own, codes.bias()) : 0)) * rows.factor;
-               }
-             }
-           });
+  parallel(rows.count, rows_for_thread(rows.length), work);
 }
 
-template <class Codes, int kSpan>
+template <class Codes>
 bool multiply_floats(const ScaledRows& rows, const float* input, std::int64_t input_rows,
                      float* out, ParallelFor parallel) {
-  if (input_rows > 2 || !are_moderate(input, input_rows * rows.length)) return false;
-  const std::vector<std::uint32_t> groups = groups_of_spans(rows, kSpan);
+  const std::vector<std::uint32_t> groups = groups_of_spans(rows);
   std::vector<Pass<const float*>> passes;
-  for (std::int64_t i = 0; i < input_rows; ++i, input += rows.length)
-    passes.push_back({input, GroupSums(rows, groups, input, kSpan), out + i * rows.count});
-  run_passes<Codes, kSpan>(rows, groups, passes, parallel);
+  for (std::int64_t i = 0; i < input_rows; ++i, input += padded_length(rows))
+    passes.push_back({input, GroupSums(rows, groups, input, span_of(rows)), out + i * rows.count});
+  run_passes<Codes>(rows, groups, passes, parallel);
   return true;
 }
 
 template <class Codes>
 bool multiply_pairs(const ScaledRows& rows, const float* input, std::int64_t input_rows, float* out,
                     ParallelFor parallel) {
-  Activations terms(rows.length, kStep, kLanes);
-  if (input_rows > Activations::kMostUntiled || !are_moderate(input, input_rows * rows.length) ||
-      !terms.assign(input, input_rows, parallel) || terms.is_tiled())
-    return false;
-  const std::vector<std::uint32_t> groups = groups_of_spans(rows, kStep);
+  Activations terms(padded_length(rows), span_of(rows), kLanes);
+  if (!terms.assign(input, input_rows, parallel) || terms.is_tiled()) return false;
+  const std::vector<std::uint32_t> groups = groups_of_spans(rows);
   std::vector<Pass<Scaled>> passes;
   passes.reserve(terms.terms());
   for (std::int64_t i = 0; i < terms.terms(); ++i)
     passes.push_back({terms.at(i), GroupSums(rows, groups, terms.at(i).offsets, 1),
                       out + terms.row_of(i) * rows.count});
-  run_passes<Codes, kStep>(rows, groups, passes, parallel);
+  run_passes<Codes>(rows, groups, passes, parallel);
   return true;
 }
 

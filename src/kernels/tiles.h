@@ -7,7 +7,8 @@
 
 namespace bigtorch::detail::kernels {
 
-/// Writes the values of a row from column `begin`, which is a multiple of 32, up to `end`.
+/// Writes the values of a row from column `begin`, which is a multiple of 32, up to `end`. It may
+/// write on to the next such multiple.
 using DecodeColumns =
     std::function<void(std::int64_t row, std::int64_t begin, std::int64_t end, float* values)>;
 

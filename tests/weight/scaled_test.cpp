@@ -8,6 +8,9 @@
 namespace bigtorch {
 namespace {
 
+constexpr std::array kFp8Kinds{at::kFloat8_e4m3fn, at::kFloat8_e5m2, at::kFloat8_e4m3fnuz,
+                               at::kFloat8_e5m2fnuz};
+
 at::Tensor random_words(at::IntArrayRef sizes) {
   return torch::randint(INT32_MIN, INT32_MAX, sizes, at::kInt);
 }
@@ -27,6 +30,8 @@ void expect_right_products(const StateDict& tensors, const std::string& config) 
   const ModulePtr model = empty_matrix(values.size(0), values.size(1));
   load_checkpoint_and_dispatch(model, folder, on_cpu());
   const at::Tensor weight = model->parameters()[0];
+  const ModulePtr streamed = empty_matrix(values.size(0), values.size(1));
+  load_checkpoint_and_dispatch(streamed, folder, on_disk());
   for_each_instruction_set([&](bool has_vectors) {
     for (const int rows : {1, 2, 3, 7, 17}) {
       const at::Tensor input = torch::randn({rows, values.size(1)}) + 1;
@@ -37,6 +42,7 @@ void expect_right_products(const StateDict& tensors, const std::string& config) 
       if (has_vectors) {
         EXPECT_TRUE(identical(torch::linear(input, weight.narrow(0, 3, 30)), got.narrow(1, 3, 30)))
             << rows;
+        EXPECT_TRUE(identical(torch::linear(input, streamed->parameters()[0]), got)) << rows;
       }
     }
   });
@@ -45,19 +51,22 @@ void expect_right_products(const StateDict& tensors, const std::string& config) 
 TEST(ScaledProducts, IntegersOfEveryWidthInGroupsOfAnySizeAndOrder) {
   torch::manual_seed(0);
   constexpr std::int64_t kRows = 53;
-  constexpr std::int64_t kLength = 1120;
   for (int bits = 1; bits <= 8; ++bits) {
-    for (const auto& [size, is_shuffled] :
-         {std::pair(16, false), {96, false}, {20, false}, {32, true}}) {
-      SCOPED_TRACE(c10::str(bits, " bits in groups of ", size));
-      const std::int64_t groups = (kLength + size - 1) / size;
-      StateDict tensors{{"x.weight_packed", random_words({kRows, kLength * bits / 32})},
-                        {"x.weight_shape", torch::tensor({kRows, kLength})},
+    for (const auto& [length, size, is_shuffled] : {std::tuple(1104, 16, false),
+                                                    {1120, 96, false},
+                                                    {1091, 96, false},
+                                                    {7, 7, false},
+                                                    {1120, 20, false},
+                                                    {1091, 32, true}}) {
+      SCOPED_TRACE(c10::str(bits, " bits in rows of ", length, " and groups of ", size));
+      const std::int64_t groups = (length + size - 1) / size;
+      StateDict tensors{{"x.weight_packed", random_words({kRows, (length * bits + 31) / 32})},
+                        {"x.weight_shape", torch::tensor({kRows, std::int64_t{length}})},
                         {"x.weight_scale",
                          torch::randn({kRows, groups}, size == 16 ? at::kBFloat16 : at::kHalf)}};
       if (size != 16)
         tensors.set("x.weight_zero_point", random_words({(kRows * bits + 31) / 32, groups}));
-      if (is_shuffled) tensors.set("x.weight_g_idx", torch::randint(groups, {kLength}, at::kInt));
+      if (is_shuffled) tensors.set("x.weight_g_idx", torch::randint(groups, {length}, at::kInt));
       expect_right_products(
           tensors,
           c10::str(R"("quant_method": "compressed-tensors", "config_groups": {"a": {"weights": )",
@@ -67,9 +76,26 @@ TEST(ScaledProducts, IntegersOfEveryWidthInGroupsOfAnySizeAndOrder) {
   }
 }
 
+TEST(ScaledProducts, AScaleThatIsNotANumberSpoilsOnlyItsOwnRow) {
+  const at::Tensor scales = torch::ones({3, 20}, at::kHalf);
+  scales.select(1, 9).fill_(NAN);
+  const TempFolder folder;
+  folder.save({{"x.qweight", random_words({6, 20})},
+               {"x.qzeros", random_words({3, 3})},
+               {"x.scales", scales}});
+  folder.write("config.json",
+               R"({"quantization_config": {"quant_method": "gptq", "bits": 4, "group_size": 16}})");
+  const ModulePtr model = empty_matrix(20, 48);
+  load_checkpoint_and_dispatch(model, folder, on_cpu());
+  for_each_instruction_set([&](bool /*has_vectors*/) {
+    EXPECT_TRUE(identical(torch::linear(torch::ones({48}), model->parameters()[0]).isnan(),
+                          torch::arange(20) == 9));
+  });
+}
+
 TEST(ScaledProducts, EachKindOfFp8InBlocks) {
   torch::manual_seed(0);
-  for (const at::ScalarType dtype : {at::kFloat8_e4m3fn, at::kFloat8_e5m2, at::kFloat8_e4m3fnuz}) {
+  for (const at::ScalarType dtype : kFp8Kinds) {
     for (const std::int64_t length : {1120, 1100}) {
       SCOPED_TRACE(c10::str(dtype, " in rows of ", length));
       expect_right_products({{"x.weight", torch::randn({53, length}).to(dtype)},
@@ -79,19 +105,41 @@ TEST(ScaledProducts, EachKindOfFp8InBlocks) {
   }
 }
 
+TEST(ScaledProducts, EachFp8CodeHasItsValueAndLeavesOtherRowsAlone) {
+  // The rows are one code long, so a vector that is loaded from one holds those after it too.
+  for (const at::ScalarType dtype : kFp8Kinds) {
+    const at::Tensor codes = torch::arange(256).to(at::kByte).view(dtype).view({-1, 1});
+    const TempFolder folder;
+    folder.save({{"x.weight", codes}, {"x.weight_scale", torch::ones({1})}});
+    const ModulePtr model = empty_matrix(256, 1);
+    load_checkpoint_and_dispatch(model, folder, on_cpu());
+    for_each_instruction_set([&](bool /*has_vectors*/) {
+      for (const int rows : {1, 3}) {
+        EXPECT_TRUE(torch::linear(torch::ones({rows, 1}), model->parameters()[0])
+                        .allclose(codes.to(at::kFloat).t(), 0, 0, /*equal_nan=*/true))
+            << dtype << " and " << rows << " rows";
+      }
+    });
+  }
+}
+
 TEST(ScaledProducts, TablesOfSixteenNumbers) {
   torch::manual_seed(0);
-  const std::string state = R"({"quant_type": "nf4", "blocksize": 64, "shape": [54, 1120]})";
   const at::Tensor nf4 =
       load_state_dict(fixture("schemes/bnb_nf4"), {.keep_codes = true}).at("x.weight.quant_map");
-  for (const at::Tensor& table : {nf4, torch::linspace(-1.5, 1.4, 16).sin()}) {
-    expect_right_products(
-        {{"x.weight", torch::randint(256, {54 * 560, 1}, at::kByte)},
-         {"x.weight.absmax", torch::rand({54 * 1120 / 64})},
-         {"x.weight.quant_map", table},
-         {"x.weight.quant_state.bitsandbytes__nf4",
-          torch::tensor(std::vector<std::uint8_t>(state.begin(), state.end()), at::kByte)}},
-        R"("quant_method": "bitsandbytes")");
+  // The blocks run on across rows, so these lengths leave groups of 32 and of 16.
+  for (const int length : {1120, 1104}) {
+    const std::string state =
+        c10::str(R"({"quant_type": "nf4", "blocksize": 64, "shape": [52, )", length, "]}");
+    for (const at::Tensor& table : {nf4, torch::linspace(-1.5, 1.4, 16).sin()}) {
+      expect_right_products(
+          {{"x.weight", torch::randint(256, {52 * length / 2, 1}, at::kByte)},
+           {"x.weight.absmax", torch::rand({52 * length / 64})},
+           {"x.weight.quant_map", table},
+           {"x.weight.quant_state.bitsandbytes__nf4",
+            torch::tensor(std::vector<std::uint8_t>(state.begin(), state.end()), at::kByte)}},
+          R"("quant_method": "bitsandbytes")");
+    }
   }
 }
 
