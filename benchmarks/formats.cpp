@@ -12,6 +12,7 @@
 #include <chrono>
 #include <cstdio>
 #include <fstream>
+#include <map>
 
 #include "kernels/layouts.h"
 
@@ -22,6 +23,9 @@ using bigtorch::StateDict;
 
 constexpr std::int64_t kRows = 8192;
 constexpr std::int64_t kLength = 4096;
+
+/// A weight whose rows have another length gets about as many values, and its times are scaled.
+std::int64_t rows_of_length(std::int64_t length) { return kRows * kLength / length / 32 * 32; }
 
 at::Tensor random_bytes(at::IntArrayRef sizes) { return torch::randint(256, sizes, at::kByte); }
 
@@ -86,7 +90,10 @@ class Formats {
     options.rules = {bigtorch::rules::rename(key, "w")};
     bigtorch::load_checkpoint_and_dispatch(model, folder_, options);
     const at::Tensor weight = model->parameters()[0];
-    all_.push_back({name, model, weight.dim() == 3 ? weight[0].t() : weight});
+    const at::Tensor matrix = weight.dim() == 3 ? weight[0].t() : weight;
+    const std::int64_t length = matrix.size(1);
+    all_.push_back(
+        {length == kLength ? name : c10::str(name, ", rows of ", length), model, matrix});
     fs::remove_all(folder_);
   }
 
@@ -94,52 +101,79 @@ class Formats {
   std::vector<Format> all_;
 };
 
+struct Integers {
+  int bits;
+  int group;
+  std::int64_t length = kLength;
+  bool is_shuffled = false;
+};
+
+void add_gptq_or_awq(Formats& formats, const std::string& method, const Integers& kind) {
+  const auto [bits, group, length, is_shuffled] = kind;
+  const std::int64_t rows = rows_of_length(length);
+  const std::int64_t groups = (length + group - 1) / group;
+  StateDict tensors{{"x.qweight", method == "awq" ? random_words(length, rows / 8)
+                                                  : random_words(length * bits / 32, rows)},
+                    {"x.qzeros", random_words(groups, rows * bits / 32)},
+                    {"x.scales", torch::rand({groups, rows}, at::kHalf)}};
+  if (is_shuffled) tensors.set("x.g_idx", torch::randperm(length, at::kInt).floor_divide(group));
+  formats.add_scheme(c10::str(method == "awq" ? "AWQ, " : "GPTQ, ", bits, " bits, groups of ",
+                              group, is_shuffled ? " in activation order" : ""),
+                     tensors,
+                     c10::str(R"("quant_method": ")", method, R"(", "bits": )", bits,
+                              R"(, "group_size": )", group));
+}
+
 void add_gptq_and_awq(Formats& formats) {
-  struct Kind {
-    std::string method;
-    int bits;
-    int group;
-    bool is_shuffled = false;
-  };
-  for (const auto& [method, bits, group, is_shuffled] : std::vector<Kind>{{"awq", 4, 128},
-                                                                          {"awq", 4, 32},
-                                                                          {"gptq", 4, 128},
-                                                                          {"gptq", 4, 32},
-                                                                          {"gptq", 8, 128},
-                                                                          {"gptq", 3, 128},
-                                                                          {"gptq", 2, 32},
-                                                                          {"gptq", 4, 128, true},
-                                                                          {"gptq", 4, 32, true},
-                                                                          {"gptq", 8, 128, true},
-                                                                          {"gptq", 3, 128, true}}) {
-    StateDict tensors{{"x.qweight", method == "awq" ? random_words(kLength, kRows / 8)
-                                                    : random_words(kLength * bits / 32, kRows)},
-                      {"x.qzeros", random_words(kLength / group, kRows * bits / 32)},
-                      {"x.scales", torch::rand({kLength / group, kRows}, at::kHalf)}};
-    if (is_shuffled) tensors.set("x.g_idx", torch::randperm(kLength, at::kInt).floor_divide(group));
-    formats.add_scheme(c10::str(method == "awq" ? "AWQ, " : "GPTQ, ", bits, " bits, groups of ",
-                                group, is_shuffled ? " in activation order" : ""),
-                       tensors,
-                       c10::str(R"("quant_method": ")", method, R"(", "bits": )", bits,
-                                R"(, "group_size": )", group));
-  }
+  for (const int group : {128, 32}) add_gptq_or_awq(formats, "awq", {4, group});
+  for (const Integers& kind :
+       {Integers{4, 128}, {4, 32}, {4, 16}, {8, 128}, {3, 128}, {2, 32}, {2, 16}})
+    add_gptq_or_awq(formats, "gptq", kind);
+  for (const auto& [bits, group] : {std::pair(4, 128), {4, 32}, {8, 128}, {3, 128}})
+    add_gptq_or_awq(formats, "gptq", {bits, group, kLength, /*is_shuffled=*/true});
+  for (const std::int64_t length : {576, 960, 1408, 2880, 4304, 11008, 13696})
+    add_gptq_or_awq(formats, "gptq", {4, 128, length});
+}
+
+/// Normal values, which repeat since LibTorch makes them slowly.
+at::Tensor random_values(at::ScalarType dtype, std::int64_t length = kLength) {
+  const at::Tensor bytes = torch::randn({32, length}).to(dtype).view(at::kByte);
+  return bytes.repeat({rows_of_length(length) / 32, 1}).view(dtype);
+}
+
+void add_fp8(Formats& formats, const std::string& name, at::ScalarType dtype,
+             std::int64_t length = kLength) {
+  formats.add_scheme("fp8 " + name, {{"x.weight", random_values(dtype, length)},
+                                     {"x.weight_scale", torch::rand({rows_of_length(length), 1})}});
+}
+
+void add_nf4(Formats& formats, std::int64_t length) {
+  const std::int64_t rows = rows_of_length(length);
+  const std::string state =
+      c10::str(R"({"quant_type": "nf4", "blocksize": 64, "shape": [)", rows, ", ", length, "]}");
+  formats.add_scheme(
+      "NF4", {{"x.weight", random_bytes({rows * length / 2, 1})},
+              {"x.weight.absmax", torch::rand({rows * length / 64})},
+              {"x.weight.quant_map",
+               torch::tensor({-1.0, -0.6961928, -0.5250731, -0.3949175, -0.2844414, -0.1847734,
+                              -0.09105004, 0.0, 0.0795803, 0.1609302, 0.2461123, 0.3379152,
+                              0.4407098, 0.562617, 0.7229568, 1.0})},
+              {"x.weight.quant_state.bitsandbytes__nf4",
+               torch::tensor(std::vector<std::uint8_t>(state.begin(), state.end()), at::kByte)}});
 }
 
 void add_other_schemes(Formats& formats) {
-  const at::Tensor values = torch::randn({64, kLength});
-  const auto as = [&](at::ScalarType dtype) {
-    return values.to(dtype).view(at::kByte).repeat({kRows / 64, 1}).view(dtype);
-  };
-  const at::Tensor row_scales = torch::rand({kRows, 1});
-  formats.add_scheme("fp8 e4m3, a scale for each row",
-                     {{"x.weight", as(at::kFloat8_e4m3fn)}, {"x.weight_scale", row_scales}});
+  for (const std::int64_t length : {4096, 576, 4304})
+    add_fp8(formats, "e4m3", at::kFloat8_e4m3fn, length);
   formats.add_scheme("fp8 e4m3, blocks of 128 × 128",
-                     {{"x.weight", as(at::kFloat8_e4m3fn)},
+                     {{"x.weight", random_values(at::kFloat8_e4m3fn)},
                       {"x.weight_scale_inv", torch::rand({kRows / 128, kLength / 128})}},
                      R"("quant_method": "fp8", "weight_block_size": [128, 128])");
-  formats.add_scheme("fp8 e5m2",
-                     {{"x.weight", as(at::kFloat8_e5m2)}, {"x.weight_scale", row_scales}});
-  formats.add_scheme("int8", {{"x.weight", as(at::kChar)}, {"x.SCB", row_scales.flatten()}});
+  add_fp8(formats, "e5m2", at::kFloat8_e5m2);
+  add_fp8(formats, "e4m3fnuz", at::kFloat8_e4m3fnuz);
+  add_fp8(formats, "e5m2fnuz", at::kFloat8_e5m2fnuz);
+  formats.add_scheme("int8",
+                     {{"x.weight", random_values(at::kChar)}, {"x.SCB", torch::rand({kRows})}});
   for (const int bits : {4, 6}) {
     formats.add_scheme(
         c10::str("compressed-tensors, ", bits, " bits, groups of 128"),
@@ -150,36 +184,30 @@ void add_other_schemes(Formats& formats) {
                  R"({"type": "int", "strategy": "group", "group_size": 128, "num_bits": )", bits,
                  "}}}"));
   }
-  const std::string state =
-      c10::str(R"({"quant_type": "nf4", "blocksize": 64, "shape": [)", kRows, ", ", kLength, "]}");
-  formats.add_scheme(
-      "NF4", {{"x.weight", random_bytes({kRows * kLength / 2, 1})},
-              {"x.weight.absmax", torch::rand({kRows * kLength / 64})},
-              {"x.weight.quant_map",
-               torch::tensor({-1.0, -0.6961928, -0.5250731, -0.3949175, -0.2844414, -0.1847734,
-                              -0.09105004, 0.0, 0.0795803, 0.1609302, 0.2461123, 0.3379152,
-                              0.4407098, 0.562617, 0.7229568, 1.0})},
-              {"x.weight.quant_state.bitsandbytes__nf4",
-               torch::tensor(std::vector<std::uint8_t>(state.begin(), state.end()), at::kByte)}});
+  for (const std::int64_t length : {4096, 576, 4304}) add_nf4(formats, length);
   formats.add_scheme(
       "MXFP4 of gpt-oss",
       {{"x.down_proj_blocks", random_bytes({1, kRows, kLength / 32, 16})},
        {"x.down_proj_scales", torch::full({1, kRows, kLength / 32}, 120, at::kByte)}});
-  formats.add_scheme("bf16 under `compute_dtype`", {{"w", as(at::kBFloat16)}});
-  formats.add_scheme("fp16 under `compute_dtype`", {{"w", as(at::kHalf)}});
+  formats.add_scheme("bf16 under `compute_dtype`", {{"w", random_values(at::kBFloat16)}});
+  formats.add_scheme("fp16 under `compute_dtype`", {{"w", random_values(at::kHalf)}});
 }
 
 /// For each format, the median milliseconds of a product with this many rows.
 std::vector<double> time_in_turns(const std::vector<Format>& formats, std::int64_t rows) {
-  const at::Tensor input = torch::randn({rows, kLength});
+  std::map<std::int64_t, at::Tensor> inputs;
+  for (const Format& format : formats)
+    inputs[format.weight.size(1)] = torch::randn({rows, format.weight.size(1)});
   std::vector<std::vector<double>> times(formats.size());
   for (std::int64_t round = 0; round < 100 / (rows + 1) + 3; ++round) {
     for (std::size_t i = 0; i < formats.size(); ++i) {
+      const at::Tensor& weight = formats[i].weight;
+      const at::Tensor& input = inputs[weight.size(1)];
       const auto start = std::chrono::steady_clock::now();
-      (void)torch::linear(input, formats[i].weight);
-      times[i].push_back(
-          std::chrono::duration<double, std::milli>(std::chrono::steady_clock::now() - start)
-              .count());
+      (void)torch::linear(input, weight);
+      const std::chrono::duration<double, std::milli> time =
+          std::chrono::steady_clock::now() - start;
+      times[i].push_back(time.count() * kRows * kLength / static_cast<double>(weight.numel()));
     }
   }
   std::vector<double> medians;
