@@ -112,8 +112,9 @@ class PanelProduct {
         inputs_(inputs),
         input_rows_(inputs.back().first + inputs.back().rows),
         // With less arithmetic to hide it behind, memory is fastest when it is read nearly in
-        // order, and when this panel, the next and the input all fit in the second cache.
-        height_(std::min<std::int64_t>((input_rows_ + 1) / 2 * kTileRows, kPanel)),
+        // order. Half a panel leaves room in the second cache for the next and for the input.
+        height_(std::min<std::int64_t>(kTileRows * input_rows_,
+                                       input_rows_ <= 12 ? kPanel / 2 : kPanel)),
         decode_(kDecodes ? rows.make_decoder() : nullptr),
         copies_(kDecodes || rows.length % kLine != 0 ? height_ * kCopyStride : 0),
         sums_(input_rows_ * kPanel * kLanes) {}
