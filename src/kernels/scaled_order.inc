@@ -48,21 +48,38 @@ constexpr int place_of_code(int bits, int code) {
   return bits == 8 ? code % 4 % 3 * 8 : code % (16 / bits) * bits;
 }
 
+/// The rows of the lanes.
+struct LaneRows {
+  RowOfLane data;
+  std::int64_t length;
+  std::int64_t row_bytes;
+  /// The steps that earlier rows took.
+  std::int64_t steps_before;
+
+  /// Each step asks memory for a stretch of one row, and the rows take turns. Past the end of a row
+  /// comes the one that its lane takes next.
+  HWY_INLINE void prefetch(std::int64_t step, std::int64_t byte) const {
+    const std::uint8_t* row = data[(steps_before + step) & (kRowsAtOnce - 1)];
+    __builtin_prefetch(row + byte + (byte < row_bytes ? 0 : (kRowsAtOnce - 1) * row_bytes), 0, 2);
+  }
+};
+
 /// Writes the product of each lane's row with one row of the input. `scales` are the bits of
 /// floats, as [group, lane], and `places` says where those of each column start.
 template <int kBits>
-void dot_lanes(const RowOfLane data, std::int64_t length, const std::int32_t* scales,
-               const std::uint32_t* places, const float* input, float* out) {
-  const std::uint8_t* ahead = data[0] + length / 8 * kBits * kRowsAtOnce;
+void dot_lanes(const LaneRows rows, const std::int32_t* scales, const std::uint32_t* places,
+               const float* input, float* out) {
+  constexpr int kColumnsAhead = 256;
   alignas(64) std::array<std::int32_t, 4 * kBits * kRowsAtOnce> words;
   const hn::RebindToUnsigned<Ints> tag;
   // NOLINTNEXTLINE(modernize-avoid-c-arrays): std::array is not compiled for this target.
   AlternatingSum sums[2];
-  for (std::int64_t first = 0; first < length; first += kStep) {
+  for (std::int64_t first = 0; first < rows.length; first += kStep) {
     // Four steps are transposed at once, since the rows may compete for the same lines of the
     // cache.
     const std::int64_t turn = first / kStep % 4;
-    if (turn == 0) transpose_words(data, first / 8 * kBits, (first / 8 + 16) * kBits, words.data());
+    if (turn == 0)
+      transpose_words(rows.data, first / 8 * kBits, (first / 8 + 16) * kBits, words.data());
     const std::int32_t* own = words.data() + turn * kBits * kRowsAtOnce;
     _Pragma("GCC unroll 64") for (int both = 0; both < 2 * kStep; ++both) {
       const int i = both / 2;
@@ -70,9 +87,8 @@ void dot_lanes(const RowOfLane data, std::int64_t length, const std::int32_t* sc
       const auto word = [&](int bit) HWY_ATTR {
         return hn::BitCast(tag, hn::Load(Ints(), own + bit / 32 * kRowsAtOnce + lane));
       };
-      // The next rows are asked for at an even pace, one line for each word that is used up.
       if (lane == 0 && i * kBits % 32 < kBits)
-        __builtin_prefetch(ahead + (first + i) * kBits * kRowsAtOnce / 8, 0, 2);
+        rows.prefetch(first / kStep, (first + kColumnsAhead + i * kRowsAtOnce) * kBits / 8);
       const int place = place_of_code(kBits, i);
       const int start = i * kBits - place;
       auto bits = hn::ShiftRightSame(word(start), start % 32);
@@ -106,19 +122,19 @@ void multiply_lanes(const ScaledRows& rows, const std::vector<std::uint32_t>& pl
   for (std::int64_t first = begin; first < end; first += kRowsAtOnce) {
     const std::int64_t last = std::min(first + kRowsAtOnce, end) - 1;
     own.read_rows(first, last);
-    RowOfLane data{};
+    LaneRows lanes{
+        {}, rows.length, rows.row_bytes, first / kRowsAtOnce * padded_length(rows) / kStep};
     RowOfLane scales_of_lane{};
     for (int lane = 0; lane < kRowsAtOnce; ++lane) {
       const std::int64_t row = std::min(first + lane, last);
-      data[lane] = safe[row];
+      lanes.data[lane] = safe[row];
       scales_of_lane[lane] =
           reinterpret_cast<const std::uint8_t*>(own.scales() + own.place_of(row));
     }
     transpose_words(scales_of_lane, 0, 4 * rows.group_count, scales.data());
     for (const auto& pass : passes) {
       std::array<float, kRowsAtOnce> sums{};
-      kLoops[rows.bits - 1](data, rows.length, scales.data(), places.data(), pass.input.data(),
-                            sums.data());
+      kLoops[rows.bits - 1](lanes, scales.data(), places.data(), pass.input.data(), sums.data());
       for (std::int64_t row = first; row <= last; ++row) {
         const float offset = pass.sums.offset(own, own.place_of(row), bias);
         pass.out[row] = (sums[row - first] - offset) * rows.factor;
