@@ -134,8 +134,8 @@ HWY_NOINLINE float dot_row(const ScaledRows& rows, const std::uint8_t* step, Cod
         return kSpans == 1 ? lanes : by_half(Floats(), first, lanes, hn::Set(Floats(), later));
       };
       const std::int64_t last = i + kSpans - 1;
-      sum.add(hn::Mul(products.as_floats(), by_span(input.scales[i], input.scales[last])),
-              by_span(scales[group[i]], scales[group[last]]));
+      sum.add(products.as_floats(), hn::Mul(by_span(scales[group[i]], scales[group[last]]),
+                                            by_span(input.scales[i], input.scales[last])));
     }
   }
   return total(hn::Mul(sum.lanes(), codes.unit()));
