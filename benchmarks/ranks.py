@@ -12,15 +12,15 @@ import re
 import statistics
 import subprocess
 import sys
-import time
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-NAMESPACES = [f"bigtorch-{os.getpid()}-{rank}" for rank in range(2)]
+import network
+from network import Link
+
 # Without these, MPICH would notice that both ranks are on one host, and use shared memory.
-OVER_TCP = {"MPIR_CVAR_NOLOCAL": "1", "UCX_TLS": "tcp,self", "UCX_NET_DEVICES": "veth0"}
+OVER_TCP = {"MPIR_CVAR_NOLOCAL": "1", "UCX_TLS": "tcp,self", "UCX_NET_DEVICES": network.DEVICE}
 
 
 @dataclass
@@ -29,55 +29,26 @@ class Row:
     ranks: int
     # Each rank's budget, as a part of the model's size.
     budget: float
-    # None for shared memory. Else the queueing discipline at both ends of the link, or "".
-    link: str | None = None
+    # None for shared memory.
+    link: Link | None = None
 
 
 ROWS = [
     Row("one process, resident", 1, 2),
     Row("two ranks, shared memory", 2, 0.6),
-    Row("two ranks, TCP", 2, 0.6, ""),
-    Row("two ranks, TCP at 1 Gbit/s", 2, 0.6, "tbf rate 1gbit burst 4k latency 100ms"),
-    Row("two ranks, TCP at 100 Mbit/s", 2, 0.6, "tbf rate 100mbit burst 2k latency 100ms"),
-    Row("two ranks, TCP with 0.25 ms of delay", 2, 0.6, "netem delay 250us"),
-    Row("two ranks, TCP with 2 ms of delay", 2, 0.6, "netem delay 2ms"),
+    Row("two ranks, TCP", 2, 0.6, Link()),
+    Row("two ranks, TCP at 1 Gbit/s", 2, 0.6, Link(rate="rate 1gbit burst 4k")),
+    Row("two ranks, TCP at 100 Mbit/s", 2, 0.6, Link(rate="rate 100mbit burst 2k")),
+    Row("two ranks, TCP with 0.25 ms of delay", 2, 0.6, Link(delay=250e-6)),
+    Row("two ranks, TCP with 2 ms of delay", 2, 0.6, Link(delay=2e-3)),
     Row("one process, streaming", 1, 0.4),
     Row("two ranks, streaming", 2, 0.2),
 ]
 
 
-def call(command: str) -> str:
-    return subprocess.run(command.split(), check=True, capture_output=True, text=True).stdout
-
-
-@contextlib.contextmanager
-def linked_namespaces(discipline: str) -> Iterator[None]:
-    """Two hosts that reach each other over a veth pair, and nothing else."""
-    with contextlib.ExitStack() as cleanup:
-        for name in NAMESPACES:
-            call(f"ip netns add {name}")
-            cleanup.callback(call, f"ip netns delete {name}")
-        first, second = NAMESPACES
-        call(f"ip link add name veth0 netns {first} type veth peer name veth0 netns {second}")
-        for rank, name in enumerate(NAMESPACES):
-            call(f"ip -n {name} address add 10.0.0.{rank + 1}/24 dev veth0")
-            call(f"ip -n {name} link set veth0 up")
-            call(f"ip -n {name} link set lo up")
-            if discipline:
-                call(f"tc -n {name} qdisc add dev veth0 root {discipline}")
-        # The kernel takes up to a second to report that the link is running.
-        time.sleep(1.5)
-        yield
-
-
-def sent_bytes() -> int:
-    link = json.loads(call(f"ip -n {NAMESPACES[0]} -json -stats link show veth0"))
-    return int(link[0]["stats64"]["tx"]["bytes"])
-
-
 def launch(row: Row, program: list[str]) -> Any:
     command = ["mpiexec"]
-    for name in NAMESPACES[: row.ranks]:
+    for name in network.HOSTS[: row.ranks]:
         inside = [] if row.link is None else ["ip", "netns", "exec", name]
         command += ["-n", "1", *inside, *program, ":"]
     environment = {**os.environ, "OMP_NUM_THREADS": str(2 // row.ranks)}
@@ -92,10 +63,10 @@ def measure(row: Row, arguments: argparse.Namespace) -> dict[str, Any]:
     program = [str(arguments.bin / "bigtorch-generate"), str(arguments.model), "--mpi", "--json"]
     program += ["--token-ids", "1", "--max-new-tokens", str(arguments.tokens)]
     program += ["--max-memory", f"cpu={int(size * row.budget)}"]
-    with contextlib.nullcontext() if row.link is None else linked_namespaces(row.link):
+    with contextlib.nullcontext() if row.link is None else network.two_hosts(row.link):
         figures: dict[str, Any] = launch(row, program)
         print(row.title, figures["s_per_token"], file=sys.stderr)
-        figures["sent"] = 0 if row.link is None else sent_bytes()
+        figures["sent"] = 0 if row.link is None else network.sent_bytes()
         figures["latency"] = launch(row, [str(arguments.bin / "bigtorch-bench-all-gather")])
     return figures
 
@@ -130,12 +101,8 @@ def main() -> None:
     rows = [row for row in ROWS if re.search(arguments.only, row.title)]
     runs: dict[str, list[dict[str, Any]]] = {row.title: [] for row in rows}
     for _ in range(arguments.repeats):
-        for row in list(rows):
-            try:
-                runs[row.title].append(measure(row, arguments))
-            except subprocess.CalledProcessError as error:
-                print(f"not run: {row.title}: {error.stderr or error}".strip())
-                rows.remove(row)
+        for row in rows:
+            runs[row.title].append(measure(row, arguments))
     print(
         "| Run | Token, s | Load, s | Latency, us | Sent a token, MB | Read a token, MB "
         "| From disk, MB | Growth of RSS, GB |"
