@@ -18,13 +18,14 @@ std::size_t count_nodes(torch::nn::Module& module, int depth) {
   return count;
 }
 
-/// The walk is bound by waits for memory, which overlap if siblings are asked for together.
-void prefetch_parameters(torch::nn::Module& module) {
+/// The walk is bound by waits for memory, which overlap if they are asked for before their turn.
+void prefetch(torch::nn::Module& module) {
   constexpr std::size_t kCacheLine = 64;
+  __builtin_prefetch(module.name().data());
   for (const auto& item : detail::registry_of(module).parameters) {
     const auto* bytes = reinterpret_cast<const char*>(item.value().unsafeGetTensorImpl());
     for (std::size_t at = 0; at < sizeof(c10::TensorImpl); at += kCacheLine)
-      __builtin_prefetch(bytes + at);
+      __builtin_prefetch(bytes + at, /*for writing=*/1);
   }
 }
 
@@ -40,8 +41,10 @@ void add_module(ModuleTree& tree, int parent, const std::string& name, torch::nn
   const detail::Registry registry = detail::registry_of(module);
   for (const auto& item : registry.parameters)
     add_tensor(tree, self, ModuleTree::Kind::kParameter, item.key(), item.value());
-  for (const auto& item : registry.children) prefetch_parameters(*item.value());
-  for (const auto& item : registry.children) add_module(tree, self, item.key(), *item.value());
+  for (auto child = registry.children.begin(); child != registry.children.end(); ++child) {
+    if (registry.children.end() - child > 2) prefetch(*child[2].value());
+    add_module(tree, self, child->key(), *child->value());
+  }
   for (const auto& item : registry.buffers)
     add_tensor(tree, self, ModuleTree::Kind::kBuffer, item.key(), item.value());
 }

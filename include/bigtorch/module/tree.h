@@ -77,6 +77,8 @@ class ModuleTree {
     detail::Shape sizes{};
     /// A tensor's dtype.
     at::ScalarType dtype = at::kFloat;
+    /// Whether any other tensor was using its storage when the tree was built.
+    bool shares_storage = false;
     /// The first node of those that are tied to this tensor, which may be this node. -1 for a
     /// module.
     int owner = -1;
@@ -84,8 +86,6 @@ class ModuleTree {
     int next_tied = -1;
     /// The size that a load gives it, if that is known.
     std::optional<std::int64_t> assumed_bytes{};
-    /// Whether any other tensor was using its storage when the tree was built.
-    bool shares_storage = false;
 
     /// Whether the node is a module.
     [[nodiscard]] bool is_module() const { return kind == Kind::kModule; }
@@ -234,12 +234,12 @@ class ModuleTree {
       if (!tensor.defined()) continue;
       if (!tensor.has_storage())
         detail::fail("'", nodes_[i].name, "' is not a dense tensor, which is not supported");
+      nodes_[i].shares_storage = !tensor.storage().unique();
       places.emplace_back(tensor.storage().unsafeGetStorageImpl(), tensor.storage_offset(), i);
     }
     std::sort(places.begin(), places.end());
     for (auto place = places.begin(); place != places.end(); ++place) {
       const auto [storage, offset, index] = *place;
-      nodes_[index].shares_storage = c10::raw::intrusive_ptr::use_count(storage) > 1;
       const auto shared_end = std::tuple(storage, offset, size());
       for (auto later = place + 1; later != places.end() && *later < shared_end; ++later) {
         Node& other = nodes_[std::get<int>(*later)];

@@ -16,8 +16,8 @@ namespace bigtorch::detail {
 [[nodiscard]] inline std::vector<std::vector<int>> tied_groups(const ModuleTree& tree) {
   const auto by_name = [&](int a, int b) { return tree[a].name < tree[b].name; };
   std::vector<std::vector<int>> groups;
-  for (const int owner : tree.owners()) {
-    if (tree[owner].next_tied < 0) continue;
+  for (int owner = 0; owner < tree.size(); ++owner) {
+    if (tree[owner].owner != owner || tree[owner].next_tied < 0) continue;
     const auto members = tree.group(owner);
     auto& group = groups.emplace_back(members.begin(), members.end());
     std::sort(group.begin(), group.end(), by_name);

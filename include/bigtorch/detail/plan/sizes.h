@@ -45,9 +45,9 @@ namespace bigtorch::detail {
 /// A planner may place the members of such a module apart.
 [[nodiscard]] inline bool is_splittable(const ModuleTree& tree, int index,
                                         const std::vector<std::string>& no_split) {
-  const auto members = tree.members(index);
-  return std::any_of(members.begin(), members.end(), [&](int i) { return tree[i].is_module(); }) &&
-         !tree.has_class(index, no_split);
+  int member = index + 1;
+  while (member < tree[index].end && !tree[member].is_module()) ++member;
+  return member < tree[index].end && !tree.has_class(index, no_split);
 }
 
 /// What cannot be split, in order: leaf and no-split modules, and the root's own tensors.
