@@ -12,7 +12,8 @@
 
 namespace bigtorch {
 
-/// The base of every error that the library throws.
+/// The base of the library's own errors. Asking an offloaded weight for its data pointer throws
+/// c10::Error.
 class BIGTORCH_API Error : public std::runtime_error {
  public:
   using std::runtime_error::runtime_error;

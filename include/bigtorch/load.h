@@ -16,8 +16,9 @@ namespace bigtorch {
 /// Plans where each weight lives, loads the resident ones, and streams the rest from the checkpoint
 /// itself whenever the model uses them. Freezes the parameters.
 ///
-/// Throws CheckpointError or BudgetError, and leaves the model as it was. The one exception: where
-/// its old and new weights do not fit together, a read error or a cancel leaves it empty.
+/// Throws an Error, such as CheckpointError or BudgetError, and leaves the model as it was. The one
+/// exception: where its old and new weights do not fit together, a read error or a cancel leaves it
+/// empty.
 BIGTORCH_API LoadReport load_checkpoint_and_dispatch(ModuleRef model,
                                                      const CheckpointLocation& checkpoint,
                                                      const LoadOptions& options = {});

@@ -43,8 +43,8 @@ struct CheckpointOptions {
 ///
 /// `location` is a file, an index, a folder, a model id in the local Hugging Face cache, or one or
 /// more ByteSources. The files may be safetensors, any format of Python's torch.save, a
-/// torch::save or TorchScript archive, GGUF, accelerate's offload folder, or a folder that
-/// torch.distributed.checkpoint wrote. Every header is validated here; defects throw
+/// torch::save or TorchScript archive, a .pt2 archive, GGUF, accelerate's offload folder, or a
+/// folder that torch.distributed.checkpoint wrote. Every header is validated here; defects throw
 /// CheckpointError. Nothing in a file is ever run.
 class Checkpoint {
  public:
@@ -70,7 +70,8 @@ class Checkpoint {
   [[nodiscard]] const std::map<std::string, std::string>& metadata() const { return metadata_; }
   /// The keys and values of a GGUF file. Empty for any other format.
   [[nodiscard]] const GgufMetadata& gguf() const { return gguf_; }
-  /// The file or index that was opened, or the first source's name.
+  /// The file, index or distributed checkpoint's folder that was opened, or the first source's
+  /// name.
   [[nodiscard]] const std::filesystem::path& path() const { return path_; }
   /// The nested entry that the tensors come from, or "" if they come from the whole file.
   [[nodiscard]] const std::string& key() const { return key_; }

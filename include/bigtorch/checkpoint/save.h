@@ -38,7 +38,8 @@ BIGTORCH_API void save_file(const LazyTensors& tensors, const std::filesystem::p
 
 /// Options for save_gguf.
 struct GgufOptions {
-  /// Quantises the matrices to "q8_0" or "q4_k". Default: every tensor keeps its dtype.
+  /// Quantises the matrices to "q8_0" or "q4_k". Default: every tensor keeps its dtype, and a
+  /// packed one is written as its fp32 values.
   std::string quantize{};
   /// The keys and values to write. Those that say how another file was stored, such as the keys of
   /// a split file, are left out.

@@ -41,11 +41,13 @@ struct LoadOptions {
   std::optional<at::ScalarType> compute_dtype{};
   /// Weights with one of these in their name, as whole components, load as fp32.
   std::vector<std::string> keep_in_fp32_modules{};
-  /// Whether a key that the model lacks is an error. A tensor that the file lacks always is.
+  /// Whether a key that the model lacks is an error. For a tensor that the file lacks, see
+  /// `allow_missing`.
   bool strict = false;
   /// Patterns for the tensors that the file may lack. They stay as they are.
   std::vector<std::string> allow_missing{};
-  /// As in CheckpointOptions::key.
+  /// Which entry of a nested file holds the weights, as in CheckpointOptions::key. Default: the one
+  /// that fits the model.
   std::optional<std::string> key{};
   /// Changes to the checkpoint's names and layouts. See bigtorch::rules.
   KeyRules rules{};

@@ -18,7 +18,8 @@ class BIGTORCH_API MemoryPool {
  public:
   /// Makes a pool whose budget on each device is what is free now, less headroom for activations.
   MemoryPool();
-  /// Makes a pool with these budgets. Only the devices that are listed keep weights.
+  /// Makes a pool with these budgets. A device that is not listed keeps only the weights that a map
+  /// puts there, and has no limit.
   explicit MemoryPool(const MaxMemory& max_memory);
 
   /// The budgets as they stand.

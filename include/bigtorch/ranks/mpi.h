@@ -16,7 +16,8 @@ struct MpiOptions {
 };
 
 /// The ranks of a communicator. All of them call this after MPI_Init, and later calls return the
-/// same handle. Its messages never meet the program's own, and MPI_Finalize closes it.
+/// same handle. Its messages never meet the program's own, and MPI_Finalize closes it. Below
+/// MPI_THREAD_SERIALIZED, only the thread that started MPI may use the ranks.
 [[nodiscard]] inline Ranks mpi_ranks(MPI_Comm communicator, const MpiOptions& options = {}) {
   return detail::MpiLink::of(communicator, options.timeout);
 }
