@@ -16,6 +16,7 @@
 namespace adapters {
 namespace {
 
+using generate::seconds_of;
 using Json = nlohmann::ordered_json;
 
 struct Arguments {
@@ -56,13 +57,6 @@ struct Subject {
   std::shared_ptr<generate::LanguageModel> model;
   bigtorch::LoadReport report;
 };
-
-template <class Work>
-double seconds_of(const Work& work) {
-  const auto start = std::chrono::steady_clock::now();
-  work();
-  return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
-}
 
 double median(const std::vector<double>& values) {
   return at::tensor(values).median().item<double>();

@@ -17,6 +17,7 @@ namespace {
 
 namespace fs = std::filesystem;
 using bigtorch::LoadOptions;
+using generate::seconds_of;
 using Json = nlohmann::ordered_json;
 
 /// A loaded model, and one request to it.
@@ -155,13 +156,7 @@ Json experts(const fs::path& programs) {
 /// One thread and then four, which start at different points of a pass, decode on one model.
 Json shared_reads(const fs::path& folder) {
   at::set_num_threads(1);
-  using Clock = std::chrono::steady_clock;
   const Service service = causal(folder, {}, {1}, 8, {.max_memory = {{"cpu", "2GB"}}});
-  const auto seconds_of = [](const auto& work) {
-    const auto start = Clock::now();
-    work();
-    return std::chrono::duration<double>(Clock::now() - start).count();
-  };
   Json result;
   const double alone =
       seconds_of([&] { result["megabytes_for_one"] = service.megabytes_for_request(); });

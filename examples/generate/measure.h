@@ -24,6 +24,13 @@ inline std::int64_t status_bytes(const std::string& field) {
   return 0;
 }
 
+template <class Work>
+double seconds_of(const Work& work) {
+  const auto start = std::chrono::steady_clock::now();
+  work();
+  return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+}
+
 /// Mark once after the load, then after each pass of the model.
 class Stopwatch {
  public:

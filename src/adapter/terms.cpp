@@ -7,6 +7,7 @@
 
 #include "bigtorch/detail/core/invariant.h"
 #include "kernels/low_rank.h"
+#include "weight/cpu_kernels.h"
 
 namespace bigtorch::detail {
 namespace {
@@ -163,7 +164,7 @@ at::Tensor add_to_few_rows(const at::Tensor& result, const Product& product,
   for (std::int64_t row = 0; row < rows; ++row) {
     kernels::add_low_rank(factors, static_cast<float>(scale),
                           product.left.const_data_ptr<float>() + row * factors.inputs,
-                          sum.data_ptr<float>() + row * factors.outputs);
+                          sum.data_ptr<float>() + row * factors.outputs, on_torch_threads);
   }
   return sum;
 }

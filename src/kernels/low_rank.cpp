@@ -22,7 +22,7 @@ HWY_INLINE float thin_dot(const float* left, const float* right, std::int64_t co
   std::int64_t i = 0;
   for (; i + 4 * lanes <= count; i += 4 * lanes) {
     // The factors come from memory, and are too short for the CPU to learn to read ahead.
-    hwy::Prefetch(left + i + 512);
+    hwy::Prefetch(left + i + kBytesAhead / sizeof(float));
     sums = hn::Add(sums, hn::Add(hn::Add(term(i), term(i + lanes)),
                                  hn::Add(term(i + 2 * lanes), term(i + 3 * lanes))));
   }
@@ -32,14 +32,26 @@ HWY_INLINE float thin_dot(const float* left, const float* right, std::int64_t co
   return sum;
 }
 
+/// Adds scale × matrix × vector to `output`.
+void add_thin_product(const float* matrix, std::int64_t rows, std::int64_t length, float scale,
+                      const float* vector, float* output, ParallelFor parallel) {
+  constexpr std::int64_t kValuesForThread = 8192;
+  parallel(rows, kValuesForThread / length + 1, [=](std::int64_t begin, std::int64_t end) {
+    for (std::int64_t at = 0; at < kBytesAhead; at += 64)
+      hwy::Prefetch(matrix + begin * length + at / sizeof(float));
+    for (std::int64_t row = begin; row < end; ++row)
+      output[row] += scale * thin_dot(matrix + row * length, vector, length);
+  });
+}
+
 }  // namespace
 
-void add_low_rank(const LowRank& factors, float scale, const float* input, float* output) {
+void add_low_rank(const LowRank& factors, float scale, const float* input, float* output,
+                  ParallelFor parallel) {
   const auto [a, b, inputs, rank, outputs] = factors;
   std::vector<float> hidden(rank);
-  for (std::int64_t i = 0; i < rank; ++i) hidden[i] = thin_dot(a + i * inputs, input, inputs);
-  for (std::int64_t i = 0; i < outputs; ++i)
-    output[i] += scale * thin_dot(b + i * rank, hidden.data(), rank);
+  add_thin_product(a, rank, inputs, 1, input, hidden.data(), parallel);
+  add_thin_product(b, outputs, rank, scale, hidden.data(), output, parallel);
 }
 
 }  // namespace bigtorch::detail::kernels

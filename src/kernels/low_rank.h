@@ -2,6 +2,8 @@
 
 #include <cstdint>
 
+#include "kernels/cpu.h"
+
 namespace bigtorch::detail::kernels {
 
 /// Two contiguous matrices: `a` is [rank, inputs] and `b` is [outputs, rank].
@@ -15,6 +17,7 @@ struct LowRank {
 
 /// Adds scale × b × a × input to `output`. For thin factors, the calls to LibTorch's own products
 /// would take longer than the arithmetic.
-void add_low_rank(const LowRank& factors, float scale, const float* input, float* output);
+void add_low_rank(const LowRank& factors, float scale, const float* input, float* output,
+                  ParallelFor parallel);
 
 }  // namespace bigtorch::detail::kernels

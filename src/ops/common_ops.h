@@ -15,6 +15,13 @@ namespace bigtorch::detail {
 
 using Fallback = void(const c10::OperatorHandle&, c10::DispatchKeySet, Stack*);
 
+/// These never read a value or copy, and a view has the marks of its base.
+template <class Op>
+inline constexpr bool kOnlyViews =
+    std::is_same_v<Op, at::_ops::t> || std::is_same_v<Op, at::_ops::transpose_int> ||
+    std::is_same_v<Op, at::_ops::select_int> || std::is_same_v<Op, at::_ops::slice_Tensor> ||
+    std::is_same_v<Op, at::_ops::view>;
+
 template <Fallback* kFallback, class Op, class Schema = typename Op::schema>
 struct CommonOp;
 
@@ -24,13 +31,13 @@ struct CommonOp<kFallback, Op, Result(Arguments...)> {
     static const c10::OperatorHandle op =
         c10::Dispatcher::singleton().findSchemaOrThrow(Op::name, Op::overload_name);
     static const OpTraits& traits = *new OpTraits(op);
-    if (is_thread_intercepted() && !has_init_guard()) {
+    if ((kOnlyViews<Op> || is_thread_intercepted()) && !has_init_guard()) {
       // An adapter's guard intercepts every op of its thread, and few of them concern it.
       bool matters = false;
       const auto look = [&](const at::Tensor& t) {
         matters = matters || is_marked(t) || is_adapted(t);
       };
-      (each_tensor(arguments, look), ...);
+      if constexpr (!kOnlyViews<Op>) (each_tensor(arguments, look), ...);
       if (!matters) {
         const Unintercepted plain;
         return Op::call(std::forward<Arguments>(arguments)...);
@@ -75,7 +82,7 @@ void register_common_ops() {
   using namespace at::_ops;
   register_ops<kFallback, linear, matmul, conv2d, scaled_dot_product_attention, layer_norm,
                rms_norm, softmax_int, add_Tensor, mul_Tensor, silu, gelu, relu, copy_, cat, roll,
-               view, reshape, transpose_int, slice_Tensor>();
+               view, reshape, t, transpose_int, select_int, slice_Tensor>();
 }
 
 }  // namespace bigtorch::detail

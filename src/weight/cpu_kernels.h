@@ -9,7 +9,7 @@
 #include <algorithm>
 #include <atomic>
 
-#include "bigtorch/error.h"
+#include "bigtorch/detail/core/cast.h"
 #include "kernels/cpu.h"
 
 namespace bigtorch::detail {
@@ -43,11 +43,11 @@ template <class Rows>
 [[nodiscard]] at::Tensor multiply_on_cpu(const at::Tensor& input, const Rows& rows) {
   const at::ScalarType dtype = input.scalar_type();
   if (dtype != at::kFloat && dtype != at::kBFloat16 && dtype != at::kHalf) return {};
-  const at::Tensor values = input.to(at::kFloat).contiguous();
+  const at::Tensor values = with_dtype(input, at::kFloat).contiguous();
   const at::Tensor out = at::empty({input.size(0), rows.count}, at::kFloat);
   const bool done = kernels::multiply(rows, values.const_data_ptr<float>(), input.size(0),
                                       out.data_ptr<float>(), on_torch_threads);
-  return done ? out.to(dtype) : at::Tensor();
+  return done ? with_dtype(out, dtype) : at::Tensor();
 }
 
 }  // namespace bigtorch::detail

@@ -32,6 +32,12 @@ namespace bigtorch::detail {
   }
 }
 
+/// Tensor::to costs a call through the dispatcher even where it has nothing to do, which adds up
+/// around the small products of one token.
+[[nodiscard]] inline at::Tensor with_dtype(const at::Tensor& tensor, at::ScalarType dtype) {
+  return tensor.scalar_type() == dtype ? tensor : tensor.to(dtype);
+}
+
 /// Throws if a finite value would not survive the cast.
 inline void check_cast(const at::Tensor& values, at::ScalarType dtype, const std::string& name) {
   const at::ScalarType from = values.scalar_type();

@@ -97,8 +97,8 @@ class Newcomer {
   }
 
   /// A rank keeps only its share. Each expert of a stack must be able to leave by itself.
-  [[nodiscard]] std::vector<WeightRows> pieces_of(const StreamedWeight& weight,
-                                                  bool by_expert) const {
+  [[nodiscard]] static std::vector<WeightRows> pieces_of(const StreamedWeight& weight,
+                                                         bool by_expert) {
     if (weight.cost.shares) {
       std::vector<WeightRows> shares;
       for (const RowRange& rows : weight.cost.shares->own) shares.push_back({&weight, rows});
@@ -106,11 +106,11 @@ class Newcomer {
     }
     const WeightRows whole = WeightRows::all_of(weight);
     if (!by_expert || !weight.cost.by_row || weight.cost.use != Use::kExpert) return {whole};
-    const std::int64_t step = whole.rows.end / tree_[weight.cost.node].sizes[0];
-    std::vector<WeightRows> experts;
-    for (std::int64_t row = 0; step > 0 && row < whole.rows.end; row += step)
-      experts.push_back({&weight, {row, std::min(row + step, whole.rows.end)}});
-    const bool can_part = step > 0 && std::ranges::all_of(experts, &WeightRows::can_stay);
+    std::vector<WeightRows> experts(weight.stored.sizes[0]);
+    for (std::int64_t i = 0; i < std::ssize(experts); ++i)
+      experts[i] = WeightRows::expert_of(weight, i);
+    const bool can_part = experts.back().rows.end == whole.rows.end &&
+                          std::ranges::all_of(experts, &WeightRows::can_stay);
     return can_part ? experts : std::vector{whole};
   }
 

@@ -14,10 +14,7 @@ namespace bigtorch::detail {
 class Arrival {
  public:
   Arrival(const WeightRows& rows, Residents& residents, Residents::Claim claim)
-      : rows_(rows), residents_(residents), claim_(std::move(claim)) {
-    // A read takes memory of its own.
-    (void)claim_.take_memory(0);
-  }
+      : rows_(rows), residents_(residents), claim_(std::move(claim)) {}
 
   /// The requests point into this object.
   void add_requests(std::vector<ReadRequest>& requests) {
@@ -93,7 +90,8 @@ inline void keep_copy(const StreamedWeight& weight, const StoredRows& stored, Re
 inline void consider_keeping(Pool& pool, PoolDevice& place, const WeightRows& rows, double share,
                              const StoredRows* in_window, bool came_from_ram) {
   const auto offer_to = [&](Residents& residents) {
-    std::optional<Residents::Claim> claim = residents.note_read(rows, share);
+    std::optional<Residents::Claim> claim =
+        residents.note_read(rows, share, /*reuses_memory=*/in_window != nullptr);
     if (!claim) return false;
     if (in_window != nullptr) {
       keep_copy(*rows.weight, *in_window, residents, std::move(*claim));

@@ -117,8 +117,9 @@ class Residents {
   }
 
   /// Notes that `share` of the rows had to be read. Returns room for all of them if they deserve
-  /// it.
-  [[nodiscard]] std::optional<Claim> note_read(const WeightRows& rows, double share) {
+  /// it. With `reuses_memory`, that may come with the memory of the rows that made room.
+  [[nodiscard]] std::optional<Claim> note_read(const WeightRows& rows, double share,
+                                               bool reuses_memory = false) {
     const std::lock_guard lock(mutex_);
     if (entries_.contains(rows)) return std::nullopt;
     const auto victims = usage_.note_read(rows, share, capacity_, free(), [&](const auto& other) {
@@ -133,7 +134,7 @@ class Residents {
       drop(victim);
     }
     auto claim = std::make_optional<Claim>(*this, bytes);
-    if (memory && memory.use_count() == 1) claim->memory_ = std::move(memory);
+    if (reuses_memory && memory && memory.use_count() == 1) claim->memory_ = std::move(memory);
     return claim;
   }
 

@@ -54,6 +54,12 @@ struct WeightRows {
     return shares && shares->own.size() == 1 ? WeightRows{&weight, shares->own[0]} : all_of(weight);
   }
 
+  /// One index of the first dimension of a stack.
+  [[nodiscard]] static WeightRows expert_of(const StreamedWeight& stack, std::int64_t expert) {
+    const std::int64_t rows = stack.stored.all_rows().end / stack.stored.sizes[0];
+    return {&stack, {expert * rows, (expert + 1) * rows}};
+  }
+
   /// This rank's share if they lie within that, or else the whole weight.
   [[nodiscard]] WeightRows enclosing() const {
     const SharesPtr& shares = weight->cost.shares;

@@ -1,7 +1,9 @@
 #pragma once
 
+#include <ATen/ops/cat.h>
 #include <ATen/ops/zeros.h>
 
+#include "bigtorch/detail/core/cast.h"
 #include "bigtorch/detail/ops/autocast.h"
 
 namespace bigtorch::detail {
@@ -27,9 +29,7 @@ inline void expect_experts(const at::Tensor& experts, std::vector<std::int64_t>&
     if (!next->cost.by_row || next->device != first.device ||
         next->stored.sizes[0] != experts.size(0))
       continue;
-    const std::int64_t step = next->stored.all_rows().end / experts.size(0);
-    for (const std::int64_t expert : chosen)
-      coming.push_back({&*next, {expert * step, (expert + 1) * step}});
+    for (const std::int64_t expert : chosen) coming.push_back(WeightRows::expert_of(*next, expert));
   }
   const auto steady = weight.pool->hold_steady();
   weight.place->window.expect(coming);
@@ -45,22 +45,25 @@ inline void expect_experts(const at::Tensor& experts, std::vector<std::int64_t>&
 [[nodiscard]] inline at::Tensor grouped_product(const at::Tensor& tokens, const at::Tensor& experts,
                                                 const at::Tensor& offsets) {
   const at::Tensor ends = offsets.to(at::kCPU, at::kLong).contiguous();
-  at::Tensor result =
-      at::zeros({tokens.size(0), experts.size(2)}, tokens.options().device(experts.device()));
-  const auto rows_for = [&](std::int64_t expert) {
-    const auto* end = ends.const_data_ptr<std::int64_t>() + expert;
-    return RowRange{expert == 0 ? 0 : end[-1], *end};
-  };
+  std::vector<RowRange> rows;
   std::vector<std::int64_t> chosen;
-  for (std::int64_t expert = 0; expert < ends.numel(); ++expert) {
-    if (rows_for(expert).size() > 0) chosen.push_back(expert);
+  std::int64_t begin = 0;
+  for (const std::int64_t end : c10::ArrayRef(ends.const_data_ptr<std::int64_t>(), ends.numel())) {
+    if (end < begin || end > tokens.size(0))
+      fail("the offsets of a grouped product must rise from 0 to at most ", tokens.size(0));
+    if (end > begin) chosen.push_back(std::ssize(rows));
+    rows.push_back({std::exchange(begin, end), end});
   }
   expect_experts(experts, chosen);
-  for (const std::int64_t expert : chosen) {
-    const auto [begin, end] = rows_for(expert);
-    result.slice(0, begin, end).copy_(tokens.slice(0, begin, end).mm(experts[expert]));
+  std::vector<at::Tensor> results(rows.size());
+  for (const std::int64_t expert : chosen)
+    results[expert] = tokens.slice(0, rows[expert].begin, rows[expert].end).mm(experts[expert]);
+  std::erase_if(results, [](const at::Tensor& result) { return !result.defined(); });
+  if (begin < tokens.size(0) || results.empty()) {
+    results.push_back(at::zeros({tokens.size(0) - begin, experts.size(2)},
+                                tokens.options().device(experts.device())));
   }
-  return result;
+  return with_dtype(at::cat(results), tokens.scalar_type());
 }
 
 /// For `_grouped_mm` of tokens and stacked experts.

@@ -63,17 +63,20 @@ template <class Multiply>
 [[nodiscard]] inline at::Tensor multiply_stored(const at::Tensor& input, const at::Tensor& matrix,
                                                 const StoredRows& stored) {
   const StoredWeight& weight = weight_of(matrix).readable;
-  const bool whole_rows = weight_of(matrix).shows_values(matrix) &&
-                          matrix.size(0) == weight.row_length &&
-                          matrix.size(1) == stored.rows.size() && matrix.t().is_contiguous();
+  const bool whole_rows =
+      weight_of(matrix).shows_values(matrix) && matrix.size(0) == weight.row_length &&
+      matrix.size(1) == stored.rows.size() &&
+      is_dense({matrix.size(1), matrix.size(0)}, {matrix.stride(1), matrix.stride(0)});
   if (!whole_rows) return {};
+  at::Tensor rows = input.dim() == 2 ? input : input.reshape({-1, weight.row_length});
+  if (rows.is_neg()) rows = rows.resolve_neg();
   // The result stays in fp32 until a bias has been added to it.
-  at::Tensor rows = input.reshape({-1, weight.row_length}).resolve_neg();
   if (at::isReducedFloatingType(rows.scalar_type())) rows = rows.to(at::kFloat);
-  const at::Tensor result = weight.codec->multiply(rows, stored);
-  std::vector<std::int64_t> sizes = input.sizes().vec();
+  at::Tensor result = weight.codec->multiply(rows, stored);
+  if (!result.defined() || input.dim() == 2) return result;
+  Shape sizes(input.sizes());
   sizes.back() = matrix.size(1);
-  return result.defined() ? result.view(sizes) : result;
+  return result.view(sizes);
 }
 
 /// input × matrix, where the window can hold the matrix and its weight has a codec.
@@ -187,7 +190,10 @@ template <class Multiply>
     return {};
   }
   if (needs_fp32(matrix, alpha)) matrix = cast_weight(matrix, at::kFloat);
-  const at::Tensor input = with_values(other).to_dense().to(weight.device(), matrix.scalar_type());
+  at::Tensor input = with_values(other);
+  if (input.layout() != at::kStrided) input = input.to_dense();
+  input = input.device() == weight.device() ? with_dtype(input, matrix.scalar_type())
+                                            : input.to(weight.device(), matrix.scalar_type());
   const at::Tensor rows = flips ? input.mT() : input;
   at::Tensor result = has_shares(matrix) ? multiply_together(rows, matrix, multiply_by_weight)
                                          : multiply_by_weight(rows, matrix);
@@ -196,7 +202,7 @@ template <class Multiply>
   if (!alpha.equal(1)) alpha.equal(0) ? result.zero_() : result.mul_(alpha);
   if (addend.defined() && !beta.equal(0))
     result.add_(with_values(addend).to(weight.device()), beta);
-  return result.to(dtype);
+  return with_dtype(result, dtype);
 }
 
 template <DescribeProduct kDescribe>

@@ -68,7 +68,9 @@ class CastCodec final : public Codec {
   [[nodiscard]] at::Tensor multiply(const at::Tensor& input,
                                     const StoredRows& stored) const override {
     if (before_ || steps_.size() > 1 || dtype_ != at::kFloat) return {};
-    return multiply_halves(input, stored.parts[0].view({stored.rows.size(), input.size(1)}));
+    const at::Tensor& part = stored.parts[0];
+    return multiply_halves(input,
+                           part.dim() == 2 ? part : part.view({stored.rows.size(), input.size(1)}));
   }
 
  private:
