@@ -1,6 +1,6 @@
 #include "generator.h"
 
-#include <chrono>
+#include "measure.h"
 
 namespace generate {
 namespace {
@@ -10,13 +10,6 @@ constexpr std::int64_t kPassesBeforeRest = 2;
 template <class... Parts>
 void expect(bool holds, const Parts&... message) {
   if (!holds) throw std::runtime_error(c10::str(message...));
-}
-
-template <class Work>
-double seconds_of(const Work& work) {
-  const auto start = std::chrono::steady_clock::now();
-  work();
-  return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
 }
 
 }  // namespace

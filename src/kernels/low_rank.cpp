@@ -35,13 +35,15 @@ HWY_INLINE float thin_dot(const float* left, const float* right, std::int64_t co
 /// Adds scale × matrix × vector to `output`.
 void add_thin_product(const float* matrix, std::int64_t rows, std::int64_t length, float scale,
                       const float* vector, float* output, ParallelFor parallel) {
-  constexpr std::int64_t kValuesForThread = 8192;
-  parallel(rows, kValuesForThread / length + 1, [=](std::int64_t begin, std::int64_t end) {
-    for (std::int64_t at = 0; at < kBytesAhead; at += 64)
-      hwy::Prefetch(matrix + begin * length + at / sizeof(float));
-    for (std::int64_t row = begin; row < end; ++row)
-      output[row] += scale * thin_dot(matrix + row * length, vector, length);
-  });
+  // Below this, waking another thread takes longer than its help saves.
+  constexpr std::int64_t kFewValues = 16384;
+  parallel(rows, rows * length < kFewValues ? rows : (rows + 1) / 2,
+           [=](std::int64_t begin, std::int64_t end) {
+             for (std::int64_t at = 0; at < kBytesAhead; at += 64)
+               hwy::Prefetch(matrix + begin * length + at / sizeof(float));
+             for (std::int64_t row = begin; row < end; ++row)
+               output[row] += scale * thin_dot(matrix + row * length, vector, length);
+           });
 }
 
 }  // namespace

@@ -5,18 +5,30 @@
 #include "bigtorch/util/memory.h"
 
 namespace bigtorch {
+namespace {
+
+/// Throws for an accelerator that the machine lacks.
+const MaxMemory& on_present_devices(const MaxMemory& budgets) {
+  for (const auto& [device, bytes] : budgets) {
+    if (device.is_accelerator() && bytes > 0) (void)device.device();
+  }
+  return budgets;
+}
+
+}  // namespace
 
 MemoryPool::MemoryPool() : MemoryPool(MaxMemory()) {}
 
 MemoryPool::MemoryPool(const MaxMemory& max_memory)
-    : pool_(std::make_shared<detail::Pool>(detail::budgets_or_default(max_memory))) {}
+    : pool_(std::make_shared<detail::Pool>(
+          detail::budgets_or_default(on_present_devices(max_memory)))) {}
 
 MaxMemory MemoryPool::max_memory() const { return pool_->budgets(); }
 
 void MemoryPool::set_max_memory(const MaxMemory& max_memory) const {
   const detail::Pool::Change change(*pool_);
   MaxMemory budgets = pool_->budgets();
-  for (const auto& [device, bytes] : max_memory) budgets.set(device, bytes);
+  for (const auto& [device, bytes] : on_present_devices(max_memory)) budgets.set(device, bytes);
   pool_->set_budgets(change, get_max_memory(budgets));
   clear_device_cache();
 }

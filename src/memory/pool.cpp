@@ -91,6 +91,7 @@ void Pool::leave(const StreamedModel* model) noexcept {
     place.window.forget(model, /*closes=*/is_last);
     place.residents.forget(model, frees ? demand->second.fixed : 0);
   }
+  scratch_.forget(model);
   if (is_last) scratch_.drop_idle();
   account->tally->add_to(departed_);
   accounts_.erase(account);
@@ -143,7 +144,7 @@ Layouts Pool::lay_out_all(const MaxMemory& budgets, const Demands& newcomer) con
   }
   Layouts layouts;
   for (const auto& [device, demands] : by_device)
-    layouts[device] = lay_out(demands, device, budgets, staging_within(budgets) * kReaders);
+    layouts[device] = lay_out(demands, device, budgets);
   return layouts;
 }
 

@@ -126,6 +126,18 @@ TEST(Adapters, EarlierViewsAndLaterLoadsKeepTheAdapter) {
   EXPECT_TRUE(close(model->forward(saved.input.to(at::kDouble)).to(at::kFloat), expected));
 }
 
+TEST(Adapters, ApplyInTheProgressCallbackOfAnotherLoad) {
+  SavedMlp saved(32, 1);
+  nn::Sequential model = saved.load(on_cpu());
+  const auto guard = use_adapter(random_adapter(model));
+  const at::Tensor adapted = model->forward(saved.input);
+  ASSERT_FALSE(identical(adapted, saved.output));
+  const Progress is_adapted = [&](std::int64_t, std::int64_t) -> bool {
+    return identical(model->forward(saved.input), adapted);
+  };
+  EXPECT_NO_THROW((void)saved.load({.progress = is_adapted}));
+}
+
 TEST(Adapters, AnInnerGuardReplacesOnlyTheAdapterOfItsOwnModel) {
   SavedMlp saved(16, 1);
   nn::Sequential model = saved.load(on_cpu());

@@ -113,6 +113,33 @@ TEST(Pool, RefusesAChangeThatWouldWaitForItself) {
   EXPECT_ERROR(SavedMlp().load({.progress = shrink, .pool = pool}), "progress callback");
 }
 
+TEST(Pool, ItsModelsRunFromTheProgressCallbackOfAnotherLoad) {
+  const MemoryPool pool(on_best_device(2 * kMiB));
+  RunningMlp running({.pool = pool});
+  int calls = 0;
+  const Progress run = [&](std::int64_t, std::int64_t) { return running.run(), ++calls > 0; };
+  (void)SavedMlp(32, 2).load({.progress = run, .pool = pool});
+  EXPECT_GT(calls, 0);
+}
+
+TEST(Pool, AcceptsTheLeastBudgetThatItsErrorNames) {
+  const MemoryPool pool(MaxMemory{{"cpu", 40 * kMiB}});
+  SavedMlp saved;
+  const auto model =
+      saved.load({.dtype = at::kBFloat16, .compute_dtype = at::kFloat, .pool = pool});
+  std::string least;
+  try {
+    pool.set_max_memory({{"cpu", 1000}});
+  } catch (const BudgetError& error) {
+    least = std::string(error.what()).substr(std::string(error.what()).find("at least"));
+  }
+  std::erase_if(least, [](char letter) { return letter < '0' || letter > '9'; });
+  pool.set_max_memory({{"cpu", least}});
+  EXPECT_ERROR_OF(BudgetError, pool.set_max_memory({{"cpu", std::stoll(least) - 1000}}),
+                  "at least");
+  EXPECT_ERROR(pool.set_max_memory({{40, "1GB"}}), "40");
+}
+
 namespace {
 
 /// Models of several kinds, which threads load into one pool, call and drop at random.

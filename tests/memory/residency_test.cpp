@@ -144,6 +144,20 @@ TEST(Residency, AWeightLargerThanTheWindowGivesTheSameBitsWhereverItIs) {
   EXPECT_LE(pool.counters().peak_bytes.at(best_device()), 22 * kLayerBytes);
 }
 
+TEST(Residency, AWeightThatJustFitsThePoolStaysInsteadOfFillingTheWindow) {
+  constexpr std::int64_t kHeadBytes = std::int64_t{8000} * 256 * 4;
+  const MemoryPool pool(on_best_device(kHeadBytes + 3 * kLayerBytes));
+  Saved<nn::Sequential> saved([] {
+    nn::Sequential model = mlp(256, 40);
+    model->push_back(nn::Linear(256, 8000));
+    return model;
+  });
+  nn::Sequential model = saved.load({.pool = pool});
+  const auto pass = [&] { model->forward(torch::ones({256})); };
+  for (int i = 0; i < 3; ++i) pass();
+  EXPECT_LT(bytes_read_by(saved.report.counters, pass), 44 * kLayerBytes);
+}
+
 TEST(Residency, AMapIsObeyedAndAModelThatFitsAloneIsOrdinary) {
   const MemoryPool pool(MaxMemory{{"cpu", 100 * kLayerBytes}});
   RunningMlp mapped({.device_map = {{"", "disk"}, {"0", "cpu"}}, .pool = pool}, 40);

@@ -51,18 +51,10 @@ class Filler {
 
   /// One tensor for each request. They are whole on every stream once the filler is gone.
   [[nodiscard]] std::vector<at::Tensor> fill(const Progress& progress) && {
-    const Unintercepted plain;
     std::int64_t total = 0;
     for (const ReadRequest& request : requests_) total += request.bytes();
     report_progress(progress, 0, total);
-    const std::vector<Run> runs = find_runs(joinable());
-    std::vector<const Run*> run_of(requests_.size());
-    for (const Run& run : runs) {
-      for (const std::size_t i : run.members) run_of[i] = &run;
-    }
-    for (std::size_t i = 0; i < requests_.size(); ++i) {
-      if (!tensors_[i].defined()) jobs_[i] = run_of[i] != nullptr ? start(*run_of[i]) : start(i);
-    }
+    start_all();
     std::int64_t done = 0;
     for (std::size_t i = 0; i < requests_.size(); ++i) {
       if (jobs_[i]) readers_.wait(jobs_[i]);
@@ -78,6 +70,19 @@ class Filler {
     c10::Storage memory;
     std::int64_t used = 0;
   };
+
+  /// The progress callback is the user's code and may run a model, so it stays outside this.
+  void start_all() {
+    const Unintercepted plain;
+    const std::vector<Run> runs = find_runs(joinable());
+    std::vector<const Run*> run_of(requests_.size());
+    for (const Run& run : runs) {
+      for (const std::size_t i : run.members) run_of[i] = &run;
+    }
+    for (std::size_t i = 0; i < requests_.size(); ++i) {
+      if (!tensors_[i].defined()) jobs_[i] = run_of[i] != nullptr ? start(*run_of[i]) : start(i);
+    }
+  }
 
   void lease(const ReadRequest& request, std::int64_t bytes) {
     if (!request.is_leased) leases_.push_back(readers_.ledger().lease(request.device, bytes));

@@ -25,7 +25,10 @@ inline void spill(const ModuleTree& tree, const Residency& plan,
         "Or run 'bigtorch convert --quantize' once, and load its output.");
   }
   if (folder.empty())
-    fail("'", tree[nodes[0]].name, "' is placed on disk but is in no file: give an offload folder");
+    fail("'", tree[nodes[0]].name,
+         "' is placed on disk but is in no file, since a weight that is resident does not keep the "
+         "one that it came from. Give an offload folder, or load the checkpoint again with this "
+         "map");
   OutputFile file = OutputFile::anonymous(folder);
   TensorWriter writer({}, 0, plan.staging);
   std::deque<std::int64_t> offsets;

@@ -94,7 +94,7 @@ struct Offloaded : Hollow {
     const std::int64_t block = std::max(std::min(window_block() * element, kDecodedBlockBytes),
                                         3 * result->readable.row_bytes());
     const std::int64_t whole = op_elements * element;
-    pool->scratch().make_room(device,
+    pool->scratch().make_room(&member->model, device,
                               decoding_footprint(by_blocks ? std::min(whole, block) : whole));
     return result;
   }

@@ -12,6 +12,8 @@
 
 namespace bigtorch::detail {
 
+struct StreamedModel;
+
 /// Memory that an op has while it runs: for decoded values, and for weights that do not fit the
 /// window. All threads share the room that the budget leaves for it, and wait when that is in use.
 class Scratch {
@@ -46,11 +48,19 @@ class Scratch {
     return room_[device];
   }
 
-  /// Raises the budget, if it must, so that a buffer of this size can be had from now on.
-  void make_room(c10::Device device, std::int64_t bytes) {
+  /// Raises the budget, if it must, so that a buffer of this size can be had while that model
+  /// lives.
+  void make_room(const StreamedModel* model, c10::Device device, std::int64_t bytes) {
     const std::lock_guard lock(mutex_);
-    least_room_[device] = std::max(least_room_[device], bytes);
+    std::int64_t& least = least_room_[device][model];
+    least = std::max(least, bytes);
     raise_to_least(device);
+  }
+
+  /// The room that was made for the model goes at the next set_room().
+  void forget(const StreamedModel* model) noexcept {
+    const std::lock_guard lock(mutex_);
+    for (auto& [device, models] : least_room_) models.erase(model);
   }
 
   /// No buffer may be in use, and the ledger must have just been given its budgets.
@@ -67,9 +77,10 @@ class Scratch {
 
  private:
   void raise_to_least(Placement device) {
-    const std::int64_t least = least_room_[device];
     std::int64_t& room = room_[device];
-    if (least > room) ledger_->raise_budget(device, least - std::exchange(room, least));
+    for (const auto& [model, least] : least_room_[device]) {
+      if (least > room) ledger_->raise_budget(device, least - std::exchange(room, least));
+    }
   }
 
   [[nodiscard]] Blocks take(c10::Device device, std::int64_t bytes) {
@@ -117,7 +128,7 @@ class Scratch {
   std::mutex mutex_;
   std::condition_variable released_;
   std::map<Placement, std::int64_t> room_;
-  std::map<Placement, std::int64_t> least_room_;
+  std::map<Placement, std::map<const StreamedModel*, std::int64_t>> least_room_;
   std::map<Placement, std::int64_t> in_use_;
   Blocks idle_;
 };

@@ -43,8 +43,10 @@ using Layouts = std::map<Placement, Layout>;
     const std::int64_t all = total_bytes(demand.streamed);
     range.ample = std::max({std::min(3 * typical, all / 2), std::min({4 * kMiB, all / 4, room / 8}),
                             window_for_experts(demand.streamed, room)});
-    const bool fits_beside = range.whole + std::min(range.ample, room) <= room;
-    if (fits_beside) range.whole = std::max(std::min(typical, range.whole), range.least);
+    const std::int64_t beside = room - range.whole;
+    const std::int64_t rest = std::max(std::min(typical, range.whole), range.least);
+    if (range.whole > range.ample && rest <= beside) range.ample = std::min(range.ample, beside);
+    if (range.ample <= beside) range.whole = rest;
   }
   range.least = std::max(range.least, demand.min_window);
   range.whole = std::max(range.whole, range.least);
@@ -76,30 +78,38 @@ using Layouts = std::map<Placement, Layout>;
   return std::max(window, floor);
 }
 
-/// `staging` is what all reader threads take together. Throws BudgetError.
-[[nodiscard]] inline Layout lay_out(const std::vector<const Demand*>& demands, Placement device,
-                                    const MaxMemory& budgets, std::int64_t staging) {
+/// If the budget is too small, `residents` is negative.
+[[nodiscard]] inline Layout divide_budget(const std::vector<const Demand*>& demands,
+                                          Placement device, const MaxMemory& budgets) {
   Layout layout;
   std::int64_t taken = 0;
   for (const Demand* demand : demands) {
     taken += demand->fixed;
     layout.scratch = std::max(layout.scratch, demand->scratch);
   }
-  taken += std::ranges::any_of(demands, &Demand::stages) ? staging : 0;
+  taken += std::ranges::any_of(demands, &Demand::stages) ? staging_within(budgets) * kReaders : 0;
   const std::int64_t budget = budget_of(budgets, device);
   layout.window = shared_window(demands, budget - taken - layout.scratch);
-  const std::int64_t need = taken + layout.scratch + layout.window;
-  if (need > budget) {
-    fail<BudgetError>("the pool's budget for device ", device, " is ", grouped(budget),
-                      " bytes, but its models need at least ", grouped(need), " there");
-  }
   // More scratch memory lets threads decode at the same time.
-  const std::int64_t spare = budget - need;
+  const std::int64_t spare = budget - taken - layout.scratch - layout.window;
   const std::int64_t more =
       budgets.contains(device) ? (48 * layout.scratch <= spare ? 3 * layout.scratch : 0) : spare;
   layout.scratch += more;
   layout.residents = spare - more;
   return layout;
+}
+
+/// Throws BudgetError.
+[[nodiscard]] inline Layout lay_out(const std::vector<const Demand*>& demands, Placement device,
+                                    const MaxMemory& budgets) {
+  Layout layout = divide_budget(demands, device, budgets);
+  if (layout.residents >= 0) return layout;
+  // The window and the staging memory grow with the budget, so what lacks now may not be enough.
+  MaxMemory enough = budgets;
+  for (; layout.residents < 0; layout = divide_budget(demands, device, enough))
+    enough.set(device, enough.at(device) - layout.residents);
+  fail<BudgetError>("the pool's budget for device ", device, " is ", grouped(budgets.at(device)),
+                    " bytes, but its models need at least ", grouped(enough.at(device)), " there");
 }
 
 }  // namespace bigtorch::detail
