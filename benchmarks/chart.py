@@ -1,38 +1,38 @@
-"""chart.py FIGURES.json OUT.png: draw the time per token with RAM squeezed."""
+"""chart.py FIGURES.json OUT.png: draw each row's ratio to its best peer, from run.py --json."""
 
 import json
 import sys
 from pathlib import Path
 
-from matplotlib import pyplot
+from matplotlib import pyplot, ticker
 
 
 def main() -> None:
-    figures = json.loads(Path(sys.argv[1]).read_text())
-    rows = {
-        title: results
-        for title, results in figures.items()
-        if title.startswith("Token, llama, budget") and "RAM left" in title
+    groups = json.loads(Path(sys.argv[1]).read_text())
+    ratios = {
+        group: {title: row["ratio"] for title, row in rows.items() if row["ratio"]}
+        for group, rows in groups.items()
+        if group.startswith(("A token", "A prompt", "A start"))
     }
-    figure, axes = pyplot.subplots(figsize=(7, 3.2), layout="constrained")
-    contenders = ("bigtorch", "transformers", "accelerate", "llama.cpp")
-    names = [name for name in contenders if any(name in row for row in rows.values())]
-    step = 1 / (len(names) + 1)
-    for place, name in enumerate(names):
-        seconds = {
-            i: row[name]["s_per_token"] for i, row in enumerate(rows.values()) if name in row
-        }
-        middles = [i + (place + 1) * step - 0.5 for i in seconds]
-        bars = axes.bar(middles, list(seconds.values()), 0.95 * step, label=name)
-        axes.bar_label(bars, fmt="%.2f")
-    axes.set_xticks(range(len(rows)), ["\n".join(title.split(", ")[2:]) for title in rows])
-    axes.set(
-        ylabel="seconds per token", title="A 4.15 GB Llama that does not fit (lower is better)"
+    heights = [len(rows) + 0.5 for rows in ratios.values()]
+    size = (7.5, 0.27 * sum(heights) + 1)
+    figure, panels = pyplot.subplots(
+        len(ratios), sharex=True, height_ratios=heights, figsize=size, layout="constrained"
     )
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.margins(y=0.1)
-    figure.legend(frameon=False, loc="outside lower center", ncols=4)
-    figure.savefig(sys.argv[2], dpi=110)
+    for axes, (group, rows) in zip(panels, ratios.items(), strict=True):
+        colours = ["tab:blue" if ratio >= 1 else "tab:red" for ratio in rows.values()]
+        bars = axes.barh(list(rows), [ratio - 1 for ratio in rows.values()], left=1, color=colours)
+        axes.bar_label(bars, [f"{ratio:.2f}x" for ratio in rows.values()], padding=3, fontsize=8)
+        axes.axvline(1, color="black", linewidth=0.8)
+        axes.invert_yaxis()
+        axes.set_title(group, loc="left", fontsize=10, fontweight="bold")
+        axes.tick_params(labelsize=8)
+        axes.spines[["top", "right", "left"]].set_visible(False)
+    highest = max(max(rows.values()) for rows in ratios.values())
+    panels[-1].set_xscale("log", base=2)
+    panels[-1].set(xlim=(0.35, 1.6 * highest), xlabel="The best peer's time over bigtorch's")
+    panels[-1].xaxis.set_major_formatter(ticker.StrMethodFormatter("{x:g}x"))
+    figure.savefig(sys.argv[2], dpi=100)
 
 
 if __name__ == "__main__":

@@ -10,6 +10,8 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file, save_file
 
+from rows import EXPORTER
+
 HEAD = 64
 SHARD_BYTES = 1_000_000_000
 GGUF_NAMES = {
@@ -118,12 +120,17 @@ def as_gguf(source: Path, folder: Path) -> None:
     writer.write_tensors_to_file()
 
 
-def smollm2(folder: Path, size: str) -> None:
+def download(name: str, folder: Path) -> None:
     from huggingface_hub import snapshot_download
 
     files = ["*config.json", "tokenizer.json", "model.safetensors"]
-    name = f"HuggingFaceTB/SmolLM2-{size}-Instruct"
     snapshot_download(name, allow_patterns=files, local_dir=folder)
+
+
+def with_program(name: str, folder: Path) -> None:
+    download(name, folder)
+    exporter = Path(__file__).parent / EXPORTER
+    subprocess.run([sys.executable, exporter, folder, folder / "program.pt2"], check=True)
 
 
 def never_agreeing(source: Path, folder: Path) -> None:
@@ -148,7 +155,7 @@ def make(folder: Path) -> None:
             llama(folder, 2048, 32, kind="bin")
         case ["large"]:
             llama(folder, 4096, 32)
-        case ["llama" | "large" as name, "gguf"]:
+        case ["llama" | "large" | "deep" as name, "gguf"]:
             as_gguf(made(folder.with_name(name)), folder)
         case [name, kind] if kind.startswith("Q"):
             source = made(folder.with_name(f"{name}-gguf")) / "model.gguf"
@@ -161,11 +168,18 @@ def make(folder: Path) -> None:
         case ["deep"]:
             llama(folder, 256, 200, 2048)
         case ["smollm2"]:
-            smollm2(folder, "135M")
+            with_program("HuggingFaceTB/SmolLM2-135M-Instruct", folder)
+        case ["granite"]:
+            with_program("ibm-granite/granite-3.1-1b-a400m-instruct", folder)
+        case ["vit"]:
+            with_program("google/vit-base-patch16-224", folder)
+            for count in (1, 16):
+                images = {"pixel_values": torch.randn(count, 3, 224, 224)}
+                save_file(images, folder / f"images-{count}")
         case ["chat", "wrong"]:
             never_agreeing(made(folder.with_name("chat-135M")), folder)
         case ["chat", size]:
-            smollm2(folder, size)
+            download(f"HuggingFaceTB/SmolLM2-{size}-Instruct", folder)
         case ["chat", size, "gguf"]:
             converted(made(folder.with_name(f"chat-{size}")), folder)
         case ["tiny", count]:

@@ -133,7 +133,7 @@ Json experts(const fs::path& programs) {
       "The history of the printing press begins in Mainz, where");
   constexpr int kTokens = 64;
   LoadOptions options{.max_memory = {{"cpu", "1335MB"}}};
-  Json result{{"prompt", prompt}};
+  Json result;
   for (const char* name : {"following_use", "fixed_set"}) {
     generate::Stopwatch watch;
     bigtorch::LiveCounters counters;

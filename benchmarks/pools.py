@@ -1,7 +1,6 @@
 """Print the figures for pools in docs/performance.md. Run nothing else meanwhile."""
 
 import argparse
-import json
 import subprocess
 import sys
 from pathlib import Path
@@ -10,6 +9,7 @@ from huggingface_hub import snapshot_download
 
 import machine
 from make_models import made
+from rows import EXPORTER, GRANITE_BYTES, SPARE_RAM
 
 HERE = Path(__file__).parent
 PROGRAMS = {
@@ -18,14 +18,11 @@ PROGRAMS = {
     "smollm2-360M": "HuggingFaceTB/SmolLM2-360M-Instruct",
     "granite": "ibm-granite/granite-3.1-1b-a400m-instruct",
 }
-HALF_OF_GRANITE = 1_335_000_000
-RAM_BESIDE_BUDGET = 800_000_000
 
 
-def show(title: str, *command: str | Path) -> str:
+def show(title: str, *command: str | Path) -> None:
     output = subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
     print(f"{title}: {output}", flush=True)
-    return output
 
 
 def download(model: str) -> Path:
@@ -42,23 +39,16 @@ def main() -> None:
     programs.mkdir(parents=True, exist_ok=True)
     for name, model in PROGRAMS.items():
         if not (programs / f"{name}.pt2").exists():
-            exporter = HERE.parent / "python/bigtorch_export.py"
-            show(name, sys.executable, exporter, download(model), programs / f"{name}.pt2")
+            show(name, sys.executable, HERE / EXPORTER, download(model), programs / f"{name}.pt2")
 
     bench = args.bin / "bigtorch-bench-pools"
     for task in args.tasks:
         if task != "experts":
             show(task, bench, task, made(args.models / "llama") if task == "threads" else programs)
             continue
-        granite = download(PROGRAMS["granite"])
-        with machine.squeezed(HALF_OF_GRANITE + RAM_BESIDE_BUDGET):
-            machine.evict(granite)
-            prompt = json.loads(show(task, bench, task, programs))["prompt"]
-            machine.evict(granite)
-            flags = f"--token-ids {','.join(map(str, prompt))} --max-new-tokens 12"
-            flags += f" --max-memory cpu={HALF_OF_GRANITE}"
-            peer: list[str | Path] = [sys.executable, HERE / "peer_generate.py"]
-            show("transformers", *peer, "transformers", granite, *flags.split())
+        with machine.squeezed(GRANITE_BYTES // 2 + SPARE_RAM):
+            machine.evict(download(PROGRAMS["granite"]))
+            show(task, bench, task, programs)
 
 
 if __name__ == "__main__":

@@ -11,6 +11,11 @@ SIZES = {"llama": 4_155_000_000, "smollm2": 269_000_000, "deep": 391_000_000}
 QUANTISED_SIZES = {"Q8_0": 2_208_000_000, "Q4_K_M": 1_255_000_000}
 LARGE_BYTES = 16_100_000_000
 CHAT_BYTES = 3_423_000_000
+GRANITE_BYTES = 2_670_000_000
+SPARE_RAM = 800_000_000
+PYTHON = ("transformers", "accelerate")
+EXPORTER = "../python/bigtorch_export.py"
+SENTENCE = "The history of the printing press begins in Mainz, where"
 QUESTIONS = [
     "Why does bread go stale?",
     "Write a Python function that merges two sorted lists.",
@@ -51,7 +56,7 @@ class Row:
 
     def fresh_bytes(self, run: Run) -> int:
         """About the most memory that the timed part takes for the first time."""
-        if self.metric in ("s_per_token", "mean_s_per_token", "prompt_s"):
+        if self.metric in ("s_per_token", "mean_s_per_token", "prompt_s", "process_s"):
             return 0
         large = run.model in ("llama", "llama-bin")
         twice = any(f" {task} " in run.command for task in ("cast", "save", "flatten"))
@@ -86,78 +91,96 @@ def decoding(model: str, budget: int | None = None) -> str:
     return f"--token-ids 1 --max-new-tokens {16 if model == 'smollm2' else 6}{limit}"
 
 
-def generation_rows() -> Iterator[Row]:
-    python = ("transformers", "accelerate")
+def quantised(kind: str, flags: str) -> list[Run]:
+    """Both sides run the same file, which llama-quantize made of llama."""
+    return [Run("bigtorch", f"llama-{kind}", f"bigtorch-generate --json MODEL/model.gguf {flags}")]
+
+
+def exported(name: str, model: str, flags: str) -> Run:
+    return Run(name, model, f"bigtorch-generate --json MODEL --program MODEL/program.pt2 {flags}")
+
+
+def squeezed_rows() -> Iterator[Row]:
     for budget in (GB, 2 * GB, 3 * GB):
         flags = decoding("llama", budget)
+        peers = [*generators("llama", flags, *PYTHON), llama_cpp("llama-gguf", 0, 3, fits=False)]
         ours = generators("llama", flags, "bigtorch")
-        peers = [*generators("llama", flags, *python), llama_cpp("llama-gguf", 0, 3, fits=False)]
-        leave = budget + 800_000_000
-        title = f"Token, llama, budget {budget // GB} GB, {leave / GB} GB of RAM left"
-        yield Row(title, "s_per_token", ours, peers, cold=True, leave=leave)
+        title = f"llama, budget {budget // GB} GB"
+        yield Row(title, "s_per_token", ours, peers, cold=True, leave=budget + SPARE_RAM)
+    for kind, size in QUANTISED_SIZES.items():
+        ours = quantised(kind, decoding(kind, size // 2))
+        peers = [llama_cpp(f"llama-{kind}", 0, 3, fits=False)]
+        title = f"{kind}, half in budget"
+        yield Row(title, "s_per_token", ours, peers, cold=True, leave=(size + SPARE_RAM) // 2)
+    budget = GRANITE_BYTES // 2
+    flags = f"--prompt {shlex.quote(SENTENCE)} --max-new-tokens 48 --max-memory cpu={budget}"
+    ours = [exported("bigtorch", "granite", flags)]
+    peers = generators("granite", flags, "transformers")
+    title = "granite, half in budget"
+    yield Row(title, "mean_s_per_token", ours, peers, cold=True, leave=budget + SPARE_RAM)
+    yield batch_row("llama, batch of eight, budget 2 GB", 2 * GB)
+    yield draft_row()
 
+
+def spare_ram_rows() -> Iterator[Row]:
+    for model, part in (("llama", 4), *((model, 2) for model in SIZES)):
+        flags = decoding(model, SIZES[model] // part)
+        ours = generators(model, flags, "bigtorch", "mmap")
+        title = f"{model}, {'half' if part == 2 else 'a quarter'} in budget"
+        yield Row(title, "s_per_token", ours, generators(model, flags, *PYTHON))
+
+
+def resident(model: str) -> tuple[list[Run], list[Run]]:
+    ours = generators(model, decoding(model), "bigtorch", "mmap")
+    if model == "smollm2":
+        ours.append(exported("exported", model, decoding(model)))
+    return ours, generators(model, decoding(model), "transformers")
+
+
+def resident_rows() -> Iterator[Row]:
     for model in SIZES:
-        ours = generators(model, decoding(model), "bigtorch", "mmap")
-        peers = generators(model, decoding(model), "transformers")
-        plain = Run("plain module", model, "bigtorch-bench plain MODEL 12")
-        yield Row(f"Warm start, {model}, all resident", "ready_s", ours, peers)
+        ours, peers = resident(model)
+        ours.append(Run("plain module", model, "bigtorch-bench plain MODEL 12"))
         native = [llama_cpp("llama-gguf", 0, 6)] if model == "llama" else []
-        yield Row(f"Token, {model}, all resident", "s_per_token", [*ours, plain], peers + native)
-        yield Row(f"Cold start, {model}, all resident", "ready_s", ours[:1], peers, cold=True)
+        yield Row(model, "s_per_token", ours, peers + native)
+    for kind in QUANTISED_SIZES:
+        ours = quantised(kind, "--token-ids 1 --max-new-tokens 16")
+        yield Row(kind, "s_per_token", ours, [llama_cpp(f"llama-{kind}", 0, 16)])
+    yield batch_row("llama, batch of eight", None)
 
-    flags = decoding("llama", 2 * GB)
+
+def prompt_rows() -> Iterator[Row]:
+    native = llama_cpp("llama-gguf", 128, 0)
+    yield Row("llama", "prompt_s", generators("llama", LONG_PROMPT, "bigtorch"), [native])
+    flags = f"{LONG_PROMPT} --max-memory cpu={2 * GB}"
+    fp32 = f"peer_generate.py transformers MODEL {flags} --dtype float32"
+    peers = [*generators("llama", flags, "transformers"), Run("transformers fp32", "llama", fp32)]
+    ours = generators("llama", flags, "bigtorch")
+    yield Row("llama, budget 2 GB", "prompt_s", ours, [*peers, native])
+    for kind in QUANTISED_SIZES:
+        peers = [llama_cpp(f"llama-{kind}", 128, 0)]
+        yield Row(kind, "prompt_s", quantised(kind, LONG_PROMPT), peers)
+
+
+def start_rows() -> Iterator[Row]:
+    for model in SIZES:
+        ours, peers = resident(model)
+        yield Row(f"{model}, warm", "ready_s", ours, peers)
+        yield Row(f"{model}, cold", "ready_s", ours[:1], peers, cold=True)
+    flags = decoding("llama", SIZES["llama"] // 2)
     ours = generators("llama", flags, "bigtorch", "mmap")
     peers = generators("llama", flags, "transformers")
-    yield Row("Warm start, llama, budget 2 GB", "ready_s", ours, peers)
-    yield Row("Cold start, llama, budget 2 GB", "ready_s", ours[:1], peers, cold=True)
-
-    halves = [(model, SIZES[model] // 2) for model in ("smollm2", "deep")]
-    for model, budget in [("llama", GB), ("llama", 2 * GB), ("llama", 3 * GB), *halves]:
-        flags = decoding(model, budget)
-        title = f"Token, {model}, budget {budget / GB:.2g} GB, RAM to spare"
-        ours = generators(model, flags, "bigtorch", "mmap")
-        yield Row(title, "s_per_token", ours, generators(model, flags, *python))
-
+    yield Row("llama, half in budget, warm", "ready_s", ours, peers)
+    yield Row("llama, half in budget, cold", "ready_s", ours[:1], peers, cold=True)
     first = f"--token-ids 1 --max-new-tokens 1 --max-memory cpu={2 * GB}"
     pair = generators("llama-bin", first, "bigtorch", "accelerate")
-    yield Row("Cold start, .bin shards, budget 2 GB", "ready_s", pair[:1], pair[1:], cold=True)
-
-    prompt = f"{LONG_PROMPT} --max-memory cpu={2 * GB}"
-    ours = [
-        Run("bigtorch", "llama", f"bigtorch-generate --json MODEL {prompt}"),
-        Run("in bf16", "llama", f"bigtorch-generate --json MODEL {prompt} --dtype bf16"),
-    ]
-    fp32 = f"peer_generate.py transformers MODEL {prompt} --dtype float32"
-    peers = [*generators("llama", prompt, "transformers"), Run("transformers fp32", "llama", fp32)]
-    peers.append(llama_cpp("llama-gguf", 128, 0))
-    yield Row("128-token prompt, budget 2 GB", "prompt_s", ours, peers)
-    ours = generators("llama", LONG_PROMPT, "bigtorch")
-    yield Row("128-token prompt, all resident", "prompt_s", ours, peers[-1:])
+    yield Row("llama in .bin shards, budget 2 GB, cold", "ready_s", pair[:1], pair[1:], cold=True)
 
 
-def quantised_rows() -> Iterator[Row]:
-    """Both sides run the same file, which llama-quantize made of llama."""
-
-    def ours(model: str, flags: str) -> list[Run]:
-        return [Run("bigtorch", model, f"bigtorch-generate --json MODEL/model.gguf {flags}")]
-
-    for kind, size in QUANTISED_SIZES.items():
-        model = f"llama-{kind}"
-        flags = "--token-ids 1 --max-new-tokens 16"
-        peers = [llama_cpp(model, 0, 16)]
-        yield Row(f"Token, {kind}, all resident", "s_per_token", ours(model, flags), peers)
-        peers = [llama_cpp(model, 128, 0)]
-        yield Row(f"128-token prompt, {kind}", "prompt_s", ours(model, LONG_PROMPT), peers)
-        half = ours(model, decoding(model, size // 2))
-        peers = [llama_cpp(model, 0, 3, fits=False)]
-        title = f"Token, {kind}, half the file as the budget, RAM squeezed"
-        yield Row(title, "s_per_token", half, peers, cold=True, leave=size // 2 + 400_000_000)
-
-
-def draft_rows(questions: list[str] = QUESTIONS) -> Iterator[Row]:
+def draft_row() -> Row:
     """The questions run one after another. A token without a draft takes the same time whatever the
     text, so those runs make few."""
-    chats = (f"<|im_start|>user\n{text}<|im_end|>\n<|im_start|>assistant\n" for text in questions)
+    chats = (f"<|im_start|>user\n{text}<|im_end|>\n<|im_start|>assistant\n" for text in QUESTIONS)
     prompts = " ".join(f"--prompt {shlex.quote(chat)}" for chat in chats) + " --max-new-tokens 32"
     budget = CHAT_BYTES // 2
     drafted = f"MODEL --draft DRAFT {prompts} --max-memory cpu={budget}"
@@ -178,22 +201,20 @@ def draft_rows(questions: list[str] = QUESTIONS) -> Iterator[Row]:
         Run("transformers draft", "chat-1.7B", python, draft="chat-135M"),
         Run("llama.cpp draft", "chat-1.7B-gguf", native, draft="chat-135M-gguf"),
     ]
-    title = "Token with the 135M draft, SmolLM2-1.7B, half its size as the budget, RAM squeezed"
-    yield Row(title, "mean_s_per_token", ours, peers, cold=True, leave=budget + 800_000_000)
+    title = "SmolLM2-1.7B with a draft, half in budget"
+    return Row(title, "mean_s_per_token", ours, peers, cold=True, leave=budget + SPARE_RAM)
 
 
-def batch_rows() -> Iterator[Row]:
+def batch_row(title: str, budget: int | None) -> Row:
     """llama-bench has no batches, so it times one pass over eight tokens, which is no more work."""
-    batch = " ".join(f"--token-ids {token}" for token in range(2, 9))
-    for place, budget in (("all resident", None), ("budget 2 GB, 2.8 GB of RAM left", 2 * GB)):
-        one = decoding("llama", budget)
-        ours = generators("llama", f"{one} {batch}", "bigtorch")
-        ours.append(Run("one prompt", "llama", f"bigtorch-generate --json MODEL {one}"))
-        peers = generators("llama", f"{one} {batch}", "transformers")
-        peers.append(llama_cpp("llama-gguf", 8, 0, fits=not budget))
-        leave = budget + 800_000_000 if budget else None
-        title = f"Token in a batch of eight, llama, {place}"
-        yield Row(title, "s_per_token", ours, peers, cold=bool(budget), leave=leave)
+    one = decoding("llama", budget)
+    batch = " ".join([one, *(f"--token-ids {token}" for token in range(2, 9))])
+    ours = generators("llama", batch, "bigtorch")
+    ours.append(Run("one prompt", "llama", f"bigtorch-generate --json MODEL {one}"))
+    peers = generators("llama", batch, "transformers")
+    peers.append(llama_cpp("llama-gguf", 8, 0, fits=not budget))
+    leave = budget + SPARE_RAM if budget else None
+    return Row(title, "s_per_token", ours, peers, cold=bool(budget), leave=leave)
 
 
 def task_row(title: str, model: str | None, task: str, peer: str | None, cold: bool = False) -> Row:
@@ -201,7 +222,7 @@ def task_row(title: str, model: str | None, task: str, peer: str | None, cold: b
     return Row(title, "load_s", [Run("bigtorch", model, f"bigtorch-bench {task}")], peers, cold)
 
 
-def task_rows() -> Iterator[Row]:
+def checkpoint_rows() -> Iterator[Row]:
     for model in SIZES:
         row = task_row(f"Cold read, {model}", model, "read MODEL", None, cold=True)
         for reader in ("safetensors", "fastsafetensors", "runai"):
@@ -210,20 +231,66 @@ def task_rows() -> Iterator[Row]:
             row.peers.append(Run("torch.load", "llama-bin", "peer_tasks.py read MODEL torch"))
         yield row
     yield task_row("Load as fp32, llama", "llama", "cast MODEL", "transformers")
-    yield task_row("Empty init, 1000 x Linear(10000, 10000)", None, "init_linear", "accelerate")
-    yield task_row("Empty init, 70B Llama", "llama-70b", "init_llama MODEL", "accelerate")
-    fills = [Run(name, None, f"bigtorch-bench fill {name}") for name in ("skip", "ordinary")]
-    yield Row("EmptyInit, Linear(10000, 10000)", "load_s", fills[:1], fills[1:])
-    for count in (4000, 40_000):
-        yield task_row(f"Device map, {count:,} tensors", None, f"plan {count}", "accelerate")
     for count in (1000, 10_000):
         title = f"Load and dispatch {count:,} tiny tensors"
         yield task_row(title, f"tiny-{count}", f"tiny MODEL {count}", "accelerate")
     for count in (10_000, 100_000):
         yield task_row(f"Open {count:,} tensors", f"tiny-{count}", "open MODEL", None)
     yield task_row("save_model, llama", "llama", "save MODEL OUT", "transformers")
-    yield task_row("convert, .bin shards", "llama-bin", "convert MODEL OUT", "safetensors")
+    yield task_row("Convert .bin shards, llama", "llama-bin", "convert MODEL OUT", "safetensors")
+
+
+def module_rows() -> Iterator[Row]:
+    yield task_row("Empty init, 1000 x Linear(10000, 10000)", None, "init_linear", "accelerate")
+    yield task_row("Empty init, 70B Llama", "llama-70b", "init_llama MODEL", "accelerate")
+    fills = {"bigtorch": "skip", "LibTorch": "ordinary"}
+    runs = [Run(name, None, f"bigtorch-bench fill {kind}") for name, kind in fills.items()]
+    yield Row("EmptyInit, Linear(10000, 10000)", "load_s", runs[:1], runs[1:])
+    for count in (4000, 40_000):
+        yield task_row(f"Device map, {count:,} tensors", None, f"plan {count}", "accelerate")
     yield task_row("Flatten and restore, llama", "llama", "flatten MODEL", "torch")
+
+
+def command_row(title: str, model: str, command: str, peer: str = "") -> Row:
+    peers = [Run(peer.split()[0], model, peer)] if peer else []
+    return Row(title, "process_s", [Run("bigtorch", model, command)], peers)
+
+
+def command_rows() -> Iterator[Row]:
+    gguf = "MODEL/model.gguf"
+    yield command_row(
+        "inspect, Q8_0", "llama-Q8_0", f"bigtorch inspect {gguf}", f"gguf-dump {gguf}"
+    )
+    yield command_row("inspect, 100,000 tensors", "tiny-100000", "bigtorch inspect MODEL")
+    plan = "bigtorch plan MODEL --max-memory cpu=200MB"
+    yield command_row("plan, deep", "deep", plan)
+    yield command_row(
+        "plan with a program, granite", "granite", f"{plan} --program MODEL/program.pt2"
+    )
+    for model, kind in (("deep", "q4_k"), ("deep", "q8_0"), ("llama", "q8_0")):
+        ours = f"bigtorch convert {gguf} OUT.gguf --quantize {kind}"
+        peer = f"llama-quantize --pure {gguf} OUT.gguf {kind}"
+        yield command_row(f"convert --quantize {kind}, {model}", f"{model}-gguf", ours, peer)
+    run = "bigtorch run MODEL/program.pt2 --weights MODEL --outputs OUT --inputs MODEL/images"
+    yield command_row("run, ViT, one image", "vit", f"{run}-1")
+    yield command_row(
+        "run, ViT, 16 images, budget 100 MB", "vit", f"{run}-16 --max-memory cpu=100MB"
+    )
+    for model in ("smollm2", "llama-70b"):
+        yield command_row(f"bigtorch_export.py, {model}", model, f"{EXPORTER} MODEL OUT.pt2")
+
+
+def cpu_groups() -> dict[str, Iterator[Row]]:
+    return {
+        "A token with RAM squeezed": squeezed_rows(),
+        "A token with RAM to spare": spare_ram_rows(),
+        "A token where all is resident": resident_rows(),
+        "A prompt of 128 tokens": prompt_rows(),
+        "A start, up to the first token": start_rows(),
+        "Checkpoints, from C++": checkpoint_rows(),
+        "Modules, from C++": module_rows(),
+        "Commands, with the start of their process": command_rows(),
+    }
 
 
 def llama_cpp_on_gpu(model: str, share: float, prompt: int = 0) -> Run:

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import math
 import os
 import re
 import shlex
@@ -9,6 +10,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from dataclasses import replace
 from pathlib import Path
 
@@ -68,6 +70,7 @@ class Bench:
             else:
                 machine.claim_free_memory(claim)
             path = f"{run.programs or self.args.bin}:{os.environ['PATH']}"
+            start = time.perf_counter()
             done = subprocess.run(
                 words,
                 env=os.environ | {"TMPDIR": scratch, "PATH": path, "CLAIM_BYTES": str(claim)},
@@ -76,10 +79,11 @@ class Bench:
                 preexec_fn=become_first_victim,
                 check=False,
             )
+            seconds = time.perf_counter() - start
         if done.returncode != 0:
             print(f"{run.name} ended with {done.returncode}: {done.stderr[-500:]}", file=sys.stderr)
             return {}
-        return parse(done.stdout)
+        return {"process_s": seconds} if row.metric == "process_s" else parse(done.stdout)
 
     def measure(self, row: Row) -> dict[str, Figures]:
         """Medians. The contenders take turns, and rows share the runs that they have in common."""
@@ -106,23 +110,27 @@ class Bench:
         }
 
 
-def table_line(row: Row, results: dict[str, Figures]) -> str:
+def table_line(row: Row, results: dict[str, Figures]) -> tuple[str, float | None]:
+    """The line, and the best peer's time over that of our first run, which has default options."""
+
+    def seconds(run: Run) -> float:
+        return results.get(run.name, {}).get(row.metric, math.inf)
+
     def cell(run: Run) -> str:
         if run.name not in results:
             return f"{run.name}: no result"
-        figures = results[run.name]
-        peak = figures.get("peak_rss_bytes")
+        peak = results[run.name].get("peak_rss_bytes")
         label = "" if run.name == "bigtorch" else f"{run.name} "
-        return f"{label}{figures[row.metric]:.3g}" + (f" ({peak / 1e9:.2f})" if peak else "")
+        return f"{label}{seconds(run):.3g}" + (f" ({peak / 1e9:.2f})" if peak else "")
 
-    def seconds(runs: list[Run]) -> list[float]:
-        return [results[run.name][row.metric] for run in runs if run.name in results]
-
-    peers = seconds(row.peers)
-    ratios = [f"{min(peers) / own:.2f}x" for own in seconds(row.ours) if peers]
+    peers = sorted(row.peers, key=seconds)
+    ratio = seconds(peers[0]) / seconds(row.ours[0]) if peers and row.ours else None
+    shown = "" if ratio is None else f"{ratio:.2f}x" if ratio >= 1 else f"**{ratio:.2f}x**"
+    first, best, others = (
+        "; ".join(map(cell, runs)) for runs in (row.ours[:1], peers[:1], row.ours[1:] + peers[1:])
+    )
     rates = [f"{own['disk_rate'] / 1e9:.1f}" for own in results.values() if "disk_rate" in own]
-    cells = [list(map(cell, row.ours)), list(map(cell, row.peers)), ratios, rates]
-    return f"| {row.title} | " + " | ".join("; ".join(parts) for parts in cells) + " |"
+    return f"| {' | '.join([row.title, first, best, shown, others, *(rates[:1] or [''])])} |", ratio
 
 
 def with_contenders(row: Row, args: argparse.Namespace) -> Row:
@@ -141,7 +149,7 @@ def main() -> None:
     parser.add_argument("--bin", type=Path, default=Path("build/bin"))
     parser.add_argument("--baseline", type=Path, help="another build's bin, to take turns with")
     parser.add_argument("--models", type=Path, default=Path(".deps/models"), help="needs 40 GB")
-    parser.add_argument("--only", default="", help="a regular expression for the rows' titles")
+    parser.add_argument("--only", default="", help='a regular expression for "GROUP: TITLE"')
     parser.add_argument("--contenders", default=".*", help="a regular expression for whole names")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--no-peers", action="store_true")
@@ -151,17 +159,22 @@ def main() -> None:
     args.models.mkdir(parents=True, exist_ok=True)
     bench = Bench(args)
 
-    print("| Work | bigtorch | Peers | Ratio | Disk, GB/s |\n|---|---|---|---|---|")
-    results = {}
-    cpu_rows = [*rows.generation_rows(), *rows.quantised_rows()]
-    cpu_rows += [*rows.draft_rows(), *rows.batch_rows(), *rows.task_rows()]
-    for whole_row in rows.gpu_rows() if args.gpu else cpu_rows:
-        row = with_contenders(whole_row, args)
-        if re.search(args.only, row.title) and row.ours + row.peers:
-            results[row.title] = bench.measure(row)
-            print(table_line(row, results[row.title]), flush=True)
+    print(
+        "| Work | bigtorch | Best peer | Ratio | Others | Disk, GB/s |", "|---" * 6 + "|", sep="\n"
+    )
+    report: dict[str, dict[str, object]] = {}
+    for group, all_rows in ({"GPU": rows.gpu_rows()} if args.gpu else rows.cpu_groups()).items():
+        for row in (with_contenders(row, args) for row in all_rows):
+            if not re.search(args.only, f"{group}: {row.title}") or not row.ours + row.peers:
+                continue
+            if group not in report:
+                print(f"| **{group}** |" + " |" * 5)
+            results = bench.measure(row)
+            line, ratio = table_line(row, results)
+            print(line, flush=True)
+            report.setdefault(group, {})[row.title] = {"ratio": ratio, "figures": results}
             if args.json:
-                args.json.write_text(json.dumps(results, indent=1))
+                args.json.write_text(json.dumps(report, indent=1))
 
 
 if __name__ == "__main__":
