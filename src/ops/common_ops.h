@@ -32,13 +32,14 @@ struct CommonOp<kFallback, Op, Result(Arguments...)> {
         c10::Dispatcher::singleton().findSchemaOrThrow(Op::name, Op::overload_name);
     static const OpTraits& traits = *new OpTraits(op);
     if ((kOnlyViews<Op> || is_thread_intercepted()) && !has_init_guard()) {
-      // An adapter's guard intercepts every op of its thread, and few of them concern it.
+      // An adapter's guard intercepts every op of its thread, and few of them concern it. It must
+      // look at a view's base too, which is how it learns that a load has moved a weight.
       bool matters = false;
       const auto look = [&](const at::Tensor& t) {
-        matters = matters || is_marked(t) || is_adapted(t);
+        matters = (is_thread_intercepted() && is_adapted(t)) || is_marked(t) || matters;
       };
-      if constexpr (!kOnlyViews<Op>) (each_tensor(arguments, look), ...);
-      if (!matters) {
+      (each_tensor(arguments, look), ...);
+      if (kOnlyViews<Op> || !matters) {
         const Unintercepted plain;
         return Op::call(std::forward<Arguments>(arguments)...);
       }
