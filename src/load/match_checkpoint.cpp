@@ -71,11 +71,20 @@ KeptAsParts declared_as_parts(const ModuleTree& tree, const LazyTensors& tensors
 }
 
 /// Puts the values of each composite weight in the place of its parts, unless the model wants
-/// those.
+/// those. It may want weight_norm's in the other spelling.
 LazyTensors with_whole_weights(const ModuleTree& tree, const OpenedCheckpoint& opened,
                                LazyTensors tensors, const LoadOptions& options) {
   if (!may_be_quantised(tensors) && !has_reparametrised(tensors)) return tensors;
-  const KeptAsParts kept = declared_as_parts(tree, tensors, options);
+  KeptAsParts kept = declared_as_parts(tree, tensors, options);
+  if (has_reparametrised(tensors, kept)) {
+    const auto is_left = [&](const CompositeWeight* weight) { return !kept.contains(weight); };
+    KeptAsParts respelled =
+        declared_as_parts(tree, respell_weight_norms(tensors, is_left), options);
+    tensors = respell_weight_norms(tensors, [&](const CompositeWeight* weight) {
+      return is_left(weight) && respelled.contains(weight);
+    });
+    kept.merge(respelled);
+  }
   if (may_be_quantised(tensors, kept)) tensors = decode_quantised(tensors, opened, kept);
   if (has_reparametrised(tensors, kept)) tensors = compute_reparametrised(tensors, opened, kept);
   return tensors;

@@ -42,6 +42,24 @@ TEST(Reparametrised, AModelThatDeclaresThePartsGetsThem) {
   }
 }
 
+TEST(Reparametrised, EitherSpellingOfWeightNormFillsTheOther) {
+  const at::Tensor length = torch::rand({2, 1});
+  const at::Tensor direction = torch::rand({2, 3});
+  const auto spelled = [&](const std::string& layer, bool is_old) {
+    const std::string list = layer + "parametrizations.weight.original";
+    return StateDict{{is_old ? layer + "weight_g" : list + "0", length},
+                     {is_old ? layer + "weight_v" : list + "1", direction}};
+  };
+  for (const bool is_old : {true, false}) {
+    for (const auto& [in_model, in_file] : {std::pair{"", ""}, {"conv.", "base.conv."}}) {
+      const TempFolder folder;
+      const StateDict model = spelled(in_model, !is_old);
+      folder.save(spelled(in_file, is_old));
+      EXPECT_TRUE(identical(loaded_like(model, folder, {.strict = true}), model));
+    }
+  }
+}
+
 TEST(Reparametrised, APlainModelGetsTheWeightThatPythonComputes) {
   const StateDict expected = load_state_dict(trap("computed/expected.safetensors"));
   for (const std::string name :

@@ -2,6 +2,7 @@
 
 // Recognises the weights that a file stores as several tensors. See Note [Composite weights].
 
+#include <functional>
 #include <optional>
 #include <set>
 #include <unordered_map>
@@ -42,6 +43,11 @@ using KeptAsParts = std::set<const CompositeWeight*>;
 [[nodiscard]] LazyTensors compute_reparametrised(const LazyTensors& tensors,
                                                  const OpenedCheckpoint& opened,
                                                  const KeptAsParts& kept);
+
+/// Gives the parts of each chosen weight under weight_norm the other of PyTorch's two spellings:
+/// "weight_g" and "weight_v", or "parametrizations.weight.original0" and "original1".
+[[nodiscard]] LazyTensors respell_weight_norms(
+    const LazyTensors& tensors, const std::function<bool(const CompositeWeight*)>& is_chosen);
 
 /// For a key, the entry that takes its place, or nothing if it goes.
 using TensorChanges = std::unordered_map<std::string, std::optional<LazyTensors::value_type>>;

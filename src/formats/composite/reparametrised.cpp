@@ -93,6 +93,25 @@ bool has_other_parameters(const CompositeWeight& weight, const std::set<std::str
   return false;
 }
 
+bool is_weight_norm(const CompositeWeight& weight, const std::set<std::string_view>& keys) {
+  return weight.scheme == kWeightNorm ||
+         (weight.scheme == kParametrizedWeightNorm && !has_other_parameters(weight, keys));
+}
+
+/// The keys of weight_norm's direction and length, in the spelling that `weight` does not have.
+std::array<std::string, 2> other_spelling(const CompositeWeight& weight) {
+  if (weight.scheme != kWeightNorm) return {weight.name + "_v", weight.name + "_g"};
+  const std::string list = child_name(std::string(parent_name(weight.name)),
+                                      text("parametrizations.", last_component(weight.name)));
+  return {list + ".original1", list + ".original0"};
+}
+
+std::set<std::string_view> sorted_keys_of(const LazyTensors& tensors) {
+  std::set<std::string_view> keys;
+  for (const auto& [key, tensor] : tensors) keys.insert(key);
+  return keys;
+}
+
 /// The weight as the module would compute it, or nothing if that is not known how to do.
 std::optional<LazyTensor> computed_weight(const CompositeWeight& weight, const LazyTensors& tensors,
                                           const std::set<std::string_view>& keys) {
@@ -107,10 +126,7 @@ std::optional<LazyTensor> computed_weight(const CompositeWeight& weight, const L
       return read_rows_here(other, rows).to(main.scalar_type()).mul(read_rows_here(main, rows));
     });
   }
-  const bool is_weight_norm =
-      weight.scheme == kWeightNorm ||
-      (weight.scheme == kParametrizedWeightNorm && !has_other_parameters(weight, keys));
-  if (!is_weight_norm || !c10::isFloatingType(other.scalar_type()) ||
+  if (!is_weight_norm(weight, keys) || !c10::isFloatingType(other.scalar_type()) ||
       !NormalisedWeight::fits(main, other))
     return std::nullopt;
   const auto normalised = std::make_shared<NormalisedWeight>(main, other);
@@ -167,8 +183,7 @@ bool has_reparametrised(const LazyTensors& tensors, const KeptAsParts& kept) {
 
 LazyTensors compute_reparametrised(const LazyTensors& tensors, const OpenedCheckpoint& opened,
                                    const KeptAsParts& kept) {
-  std::set<std::string_view> keys;
-  for (const auto& [key, tensor] : tensors) keys.insert(key);
+  const std::set<std::string_view> keys = sorted_keys_of(tensors);
   TensorChanges changes;
   // The marks have the names of the whole file, of which these tensors may be one entry.
   for (const CompositeWeight& found : find_reparametrised_weights(tensors)) {
@@ -181,6 +196,21 @@ LazyTensors compute_reparametrised(const LazyTensors& tensors, const OpenedCheck
   }
   // What was computed may itself be only a part, as a pruned direction of weight_norm is.
   return mark_composite_weights(with_changes(tensors, changes));
+}
+
+LazyTensors respell_weight_norms(const LazyTensors& tensors,
+                                 const std::function<bool(const CompositeWeight*)>& is_chosen) {
+  const std::set<std::string_view> keys = sorted_keys_of(tensors);
+  TensorChanges changes;
+  for (const CompositeWeight& found : find_reparametrised_weights(tensors)) {
+    if (!is_weight_norm(found, keys) || !is_chosen(composite_of(tensors.at(found.keys[0]))))
+      continue;
+    const std::array<std::string, 2> names = other_spelling(found);
+    if (keys.contains(names[0]) || keys.contains(names[1])) continue;
+    for (std::size_t i = 0; i < names.size(); ++i)
+      changes[found.keys[i]].emplace(names[i], tensors.at(found.keys[i]));
+  }
+  return with_changes(tensors, changes);
 }
 
 }  // namespace bigtorch::detail
