@@ -39,6 +39,14 @@ TEST(Locations, AVariantIsTakenOrRefusedButNeverReplaced) {
   EXPECT_ERROR(number_at(folder, {.revision = "v2"}), "has no revision 'v2'");
 }
 
+TEST(Locations, ShardsWithoutTheirIndexAreNotOfferedOneByOne) {
+  const TempFolder folder;
+  write_numbered(folder, "model-00001-of-00002.safetensors", 1);
+  write_numbered(folder, "model-00002-of-00002.safetensors", 2);
+  write_numbered(folder, "whole.safetensors", 3);
+  EXPECT_ERROR(number_at(folder), "index is missing", "Name one of: whole.safetensors");
+}
+
 TEST(Locations, TheConfigMayNameTheWeights) {
   const TempFolder folder;
   write_numbered(folder, "model.safetensors", 1);
@@ -49,6 +57,11 @@ TEST(Locations, TheConfigMayNameTheWeights) {
   };
   EXPECT_EQ(naming("null"), 1);
   EXPECT_EQ(naming(R"("NaN/tuned.safetensors")"), 2);
+  write_numbered(folder, "model.fp16.safetensors", 3);
+  EXPECT_ERROR(number_at(folder, {.variant = "fp16"}), "tuned.fp16.safetensors is missing",
+               "transformers_weights");
+  write_numbered(folder, "NaN/tuned.fp16.safetensors", 4);
+  EXPECT_EQ(number_at(folder, {.variant = "fp16"}), 4);
   EXPECT_ERROR(naming(R"("gone.safetensors")"), "gone.safetensors is missing");
   EXPECT_ERROR(naming(R"("../model.safetensors")"), "outside its folder");
 }

@@ -33,6 +33,20 @@ std::optional<std::filesystem::path> weights_named_by_config(const std::filesyst
   return file;
 }
 
+/// The variant of the file that config.json names. Other files may hold another model's weights.
+std::filesystem::path variant_of(const std::filesystem::path& named, const std::string& variant) {
+  const std::string tag = "." + confined(variant, "the option 'variant'");
+  if (named.stem().native().ends_with(tag)) return named;
+  std::filesystem::path file = named;
+  file.replace_extension(tag + named.extension().string());
+  if (!is_there(file)) {
+    fail<CheckpointError>(file.string(), " is missing. It would be the variant '", variant, "' of ",
+                          named.filename().string(),
+                          ", which transformers_weights in config.json names");
+  }
+  return file;
+}
+
 /// The first that is there of the names that transformers and diffusers give their weights.
 std::optional<std::filesystem::path> standard_weights(const std::filesystem::path& folder,
                                                       const std::string& variant) {
@@ -123,8 +137,16 @@ std::filesystem::path only_weights(const std::filesystem::path& folder) {
   }
   if (listing.choices().size() == 1) return folder / listing.choices()[0];
   if (listing.choices().empty()) fail_for_no_weights(folder);
+  std::vector<std::string> whole = listing.choices();
+  // The parts of a GGUF file need no index.
+  const std::size_t shards = std::erase_if(whole, [](const std::string& name) {
+    return is_numbered_shard(name) && !name.ends_with(".gguf");
+  });
   fail<CheckpointError>(folder.string(),
-                        " has no file of a standard name. Name one of: ", join(listing.choices()));
+                        shards > 0 ? " has shards, but their index is missing. Download the file "
+                                     "whose name ends in .index.json."
+                                   : " has no file of a standard name.",
+                        whole.empty() ? "" : " Name one of: " + join(whole));
 }
 
 }  // namespace
@@ -139,6 +161,7 @@ bool has_weights_extension(const std::filesystem::path& name) {
 std::filesystem::path choose_in_folder(const std::filesystem::path& folder,
                                        const std::string& variant) {
   std::optional<std::filesystem::path> file = weights_named_by_config(folder);
+  if (file && !variant.empty()) file = variant_of(*file, variant);
   if (!file) file = standard_weights(folder, variant);
   if (!file && !variant.empty() && !is_there(folder / "model_index.json")) {
     const FolderListing listing(folder);

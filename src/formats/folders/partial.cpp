@@ -53,6 +53,8 @@ std::string index_that_lists(const std::filesystem::path& file) {
   return "";
 }
 
+bool is_numbered_shard(const std::string& name) { return shard_number(name).has_value(); }
+
 std::string shards_missing_by_name(const std::vector<Checkpoint::Shard>& shards) {
   std::set<std::size_t> numbers;
   std::size_t total = 0;
