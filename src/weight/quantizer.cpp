@@ -1,9 +1,8 @@
 #include "weight/quantizer.h"
 
-#include <cctype>
-
 #include "bigtorch/detail/weight/packed.h"
 #include "bigtorch/detail/weight/quantize.h"
+#include "core/lower_case.h"
 #include "kernels/layouts.h"
 #include "kernels/quantize.h"
 
@@ -40,7 +39,7 @@ class QuantizingCodec final : public Codec {
 }  // namespace
 
 Quantizer::Quantizer(std::string method) {
-  for (char& letter : method) letter = static_cast<char>(std::tolower(letter & 0xFF));
+  method = lower_case(method);
   if (method != "q8_0" && method != "q4_k")
     fail("cannot quantise to '", method, "': the choices are q8_0 and q4_k");
   type_ = block_type_of(method == "q8_0" ? kernels::kQ8_0 : kernels::kQ4_K);

@@ -2,11 +2,11 @@
 // of its name together with the narrow dtype of the tensor beside it.
 
 #include <algorithm>
-#include <cctype>
 #include <map>
 #include <unordered_map>
 
 #include "bigtorch/detail/core/names.h"
+#include "core/lower_case.h"
 #include "formats/composite/composite.h"
 
 namespace bigtorch::detail {
@@ -26,9 +26,7 @@ bool can_be_codes(const LazyTensor& tensor) {
 bool has_word(std::string_view name, std::initializer_list<std::string_view> words) {
   for (std::size_t start = 0; start < name.size();) {
     const std::size_t end = std::min(name.find_first_of(kWordBreaks, start), name.size());
-    std::string word(name.substr(start, end - start));
-    for (char& letter : word)
-      letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
+    const std::string word = lower_case(name.substr(start, end - start));
     if (std::find(words.begin(), words.end(), word) != words.end()) return true;
     start = end + 1;
   }

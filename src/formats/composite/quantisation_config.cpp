@@ -1,10 +1,10 @@
 #include "formats/composite/quantisation_config.h"
 
 #include <algorithm>
-#include <cctype>
 #include <limits>
 
 #include "bigtorch/util/text_file.h"
+#include "core/lower_case.h"
 #include "formats/json/json.h"
 
 namespace bigtorch::detail {
@@ -31,10 +31,7 @@ const nlohmann::json* first_member(const nlohmann::json& object,
 std::string lower_case_member(const nlohmann::json& object,
                               std::initializer_list<const char*> keys) {
   const nlohmann::json* member = first_member(object, keys);
-  std::string word = member->is_string() ? member->get<std::string>() : "";
-  for (char& letter : word)
-    letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
-  return word;
+  return member->is_string() ? lower_case(member->get<std::string>()) : "";
 }
 
 std::int64_t json_size(const nlohmann::json& number) {
