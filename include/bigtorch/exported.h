@@ -2,6 +2,7 @@
 
 #include <torch/nn/module.h>
 
+#include <filesystem>
 #include <memory>
 #include <optional>
 #include <string>
@@ -61,13 +62,27 @@ class BIGTORCH_API ExportedModule : public torch::nn::Module, public detail::Has
   /// with a batch norm that trains.
   void train(bool on = true) override;
 
+  /// Returns an ExportedModule with copies of the tensors, tied as here and all in the memory of
+  /// `device`. The default is the first device that this module computes on. A tensor that is empty
+  /// stays so.
+  std::shared_ptr<torch::nn::Module> clone(
+      const std::optional<c10::Device>& device = std::nullopt) const override;
+
   /// How the hub's checkpoint differs from the Python names, if bigtorch_export recorded that.
   /// Every load applies these rules before its own.
   [[nodiscard]] const KeyRules& own_rules() const override;
 
  private:
+  [[nodiscard]] bool never_reads(const at::Tensor& tensor) const override;
+  /// LibTorch calls this when it clones a module that holds this one.
+  void clone_(torch::nn::Module& other, const std::optional<c10::Device>& device) override;
+
   struct Contents;
   std::shared_ptr<const Contents> contents_;
 };
+
+/// Whether the path is a file that torch.export saved, going by its content. Throws CheckpointError
+/// for a damaged zip file.
+[[nodiscard]] BIGTORCH_API bool is_exported_program(const std::filesystem::path& path);
 
 }  // namespace bigtorch

@@ -20,7 +20,28 @@ at::Tensor result_as_tensor(const c10::IValue& value) {
   return at::scalar_tensor(value.toScalar(), value.toScalar().type());
 }
 
+/// Whether the dtype, which is an integer or bool, has each of the tensor's values.
+bool holds_values_of(at::ScalarType dtype, const at::Tensor& tensor) {
+  // A value that wraps changes by far more than a double rounds it.
+  return tensor.to(dtype).to(at::kDouble).equal(tensor.to(at::kDouble));
+}
+
 }  // namespace
+
+std::string list_inputs(const std::vector<ExportedInput>& inputs) {
+  constexpr std::size_t kLongestListedRun = 3;
+  std::vector<std::string> parts;
+  for (std::size_t first = 0; first < inputs.size();) {
+    const std::string_view list = parent_name(inputs[first].name);
+    std::size_t count = 0;
+    while (first + count < inputs.size() && inputs[first + count].name == text(list, '.', count))
+      ++count;
+    parts.push_back(inputs[first].name);
+    if (count > kLongestListedRun) parts.back() += " ... " + inputs[first + count - 1].name;
+    first += count > kLongestListedRun ? count : 1;
+  }
+  return join(parts);
+}
 
 CallSetting ExportedMethod::setting(const std::vector<at::Tensor>& inputs) const {
   CallSetting setting;
@@ -62,6 +83,13 @@ std::vector<std::string> ExportedMethod::output_names() const {
   return names;
 }
 
+bool ExportedMethod::changes(const Binding& binding) const {
+  return binding.is_written ||
+         std::any_of(mutations_.begin(), mutations_.end(), [&](const Mutation& mutation) {
+           return &bindings_[mutation.binding] == &binding;
+         });
+}
+
 c10::IValue ExportedMethod::caller_value(const Binding& binding, const at::Tensor& input,
                                          const CallSetting& setting) const {
   if (!input.defined()) fail("the input '", binding.name, "' is an undefined tensor");
@@ -74,8 +102,15 @@ c10::IValue ExportedMethod::caller_value(const Binding& binding, const at::Tenso
   const bool follows_weights =
       binding.dtype == setting.exported_dtype && dtype == setting.weight_dtype;
   if (dtype != binding.dtype && !follows_weights) {
-    fail("the input '", binding.name, "' has the dtype ", dtype_name(dtype),
-         ", but the program takes ", dtype_name(setting.dtype_for(binding.dtype)));
+    // What the program writes to an input might not fit in the caller's dtype.
+    const bool may_convert = c10::isIntegralType(dtype, /*includeBool=*/true) &&
+                             c10::isIntegralType(binding.dtype, /*includeBool=*/true) &&
+                             !changes(binding);
+    if (!may_convert || !holds_values_of(binding.dtype, input)) {
+      fail("the input '", binding.name, "' has the dtype ", dtype_name(dtype),
+           ", but the program takes ", dtype_name(setting.dtype_for(binding.dtype)),
+           may_convert ? ", which cannot hold its values" : "");
+    }
   }
   at::Tensor value = converted_to(input, setting.device, setting.dtype_for(binding.dtype));
   if (!binding.memory_order || std::ssize(*binding.memory_order) != value.dim()) return value;
@@ -99,8 +134,8 @@ at::Tensor ExportedMethod::state_value(std::size_t index, const CallSetting& set
   if (binding.kind == Binding::Kind::kParameter) return tensor;
   if (binding.kind == Binding::Kind::kConstant && !binding.is_written && !setting.device.is_cpu()) {
     const c10::InferenceMode outlives_the_call(false);
-    const std::lock_guard lock(mutex_);
-    at::Tensor& upload = uploads_[index];
+    const std::lock_guard lock(uploads_->mutex);
+    at::Tensor& upload = uploads_->constants[index];
     if (!upload.defined() || upload.device() != setting.device) upload = tensor.to(setting.device);
     tensor = upload;
   }
@@ -127,11 +162,8 @@ void ExportedMethod::write_back(const std::vector<at::Tensor>& originals, const 
 
 std::vector<at::Tensor> ExportedMethod::call(const std::vector<at::Tensor>& inputs) const {
   if (inputs.size() != caller_inputs_.size()) {
-    std::vector<std::string> names;
-    names.reserve(caller_inputs_.size());
-    for (const std::size_t index : caller_inputs_) names.push_back(bindings_[index].name);
-    fail("the program takes ", names.size(), " inputs (", join(names), "), but got ",
-         inputs.size());
+    fail("the program takes ", caller_inputs_.size(), " inputs (", list_inputs(this->inputs()),
+         "), but got ", inputs.size());
   }
   const CallSetting now = setting(inputs);
   if (now.widens() && code_.reinterprets_bits) {

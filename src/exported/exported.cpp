@@ -7,12 +7,16 @@
 namespace bigtorch {
 namespace {
 
+bool starts_as_zip(const ByteSource& file) {
+  return file.size() >= 4 && detail::read_string(file, 0, 4) == "PK\3\4";
+}
+
 detail::Pt2Archive open_pt2(const CheckpointLocation& location) {
   if (location.sources().size() > 1) detail::fail("an exported program is one file, not several");
   const detail::FilePtr file = location.sources().empty()
                                    ? std::make_shared<detail::File>(location.path())
                                    : location.sources()[0];
-  if (file->size() < 4 || detail::read_string(*file, 0, 4) != "PK\3\4") {
+  if (!starts_as_zip(*file)) {
     // This has the messages for a web page, a Git LFS pointer and the like.
     const std::string format = Checkpoint(location).shards().at(0).format;
     detail::fail<CheckpointError>(file->name(), " is a checkpoint (", format,
@@ -45,6 +49,12 @@ struct ExportedModule::Contents {
   std::string origin;
   std::deque<detail::ExportedMethod> methods;
   KeyRules rules;
+  detail::TensorUses uses;
+
+  void find_uses() {
+    uses.clear();
+    for (const auto& method : methods) method.note_uses(uses);
+  }
 
   [[nodiscard]] std::vector<std::string> names() const {
     std::vector<std::string> result;
@@ -83,6 +93,7 @@ ExportedModule::ExportedModule(const CheckpointLocation& archive) : Module("Expo
     state.register_in(*this);
     contents->rules = read_recorded_rules(opened.extra("bigtorch.json"));
   });
+  contents->find_uses();
   contents_ = contents;
   const auto trains = [](const auto& method) { return !method.training_op().empty(); };
   Module::train(std::any_of(contents->methods.begin(), contents->methods.end(), trains));
@@ -99,17 +110,18 @@ std::vector<at::Tensor> ExportedModule::call(const std::string& method,
 
 StateDict ExportedModule::call_named(const StateDict& inputs, const std::string& method) const {
   const detail::ExportedMethod& found = contents_->find(method);
-  std::vector<std::string> names;
-  for (const ExportedInput& input : found.inputs()) names.push_back(input.name);
+  const std::vector<ExportedInput> taken = found.inputs();
   for (const auto& [name, tensor] : inputs) {
-    if (std::find(names.begin(), names.end(), name) == names.end())
-      detail::fail("the program has no input '", name, "'. It takes ", detail::join(names));
+    if (std::ranges::find(taken, name, &ExportedInput::name) == taken.end())
+      detail::fail("the program has no input '", name, "'. It takes ", detail::list_inputs(taken));
   }
   std::vector<at::Tensor> ordered;
-  for (const std::string& name : names) {
-    if (!inputs.contains(name))
-      detail::fail("the input '", name, "' is missing. The program takes ", detail::join(names));
-    ordered.push_back(inputs[name]);
+  for (const ExportedInput& input : taken) {
+    if (!inputs.contains(input.name)) {
+      detail::fail("the input '", input.name, "' is missing. The program takes ",
+                   detail::list_inputs(taken));
+    }
+    ordered.push_back(inputs[input.name]);
   }
   const std::vector<at::Tensor> outputs = found.call(ordered);
   StateDict result;
@@ -141,5 +153,36 @@ void ExportedModule::train(bool on) {
 }
 
 const KeyRules& ExportedModule::own_rules() const { return contents_->rules; }
+
+bool ExportedModule::never_reads(const at::Tensor& tensor) const {
+  const auto use = contents_->uses.find(tensor.unsafeGetTensorImpl());
+  return use != contents_->uses.end() && !use->second;
+}
+
+std::shared_ptr<torch::nn::Module> ExportedModule::clone(
+    const std::optional<c10::Device>& device) const {
+  const c10::InferenceMode ordinary_tensors(false);
+  const at::NoGradGuard no_grad;
+  const auto copy = std::make_shared<ExportedModule>(*this);
+  detail::StateCopier copier;
+  copier.copy_registered(ModuleTree(*this), *copy, device);
+  const auto contents = std::make_shared<Contents>(*contents_);
+  for (auto& method : contents->methods) method.bind_to_copies(copier);
+  contents->find_uses();
+  copy->contents_ = contents;
+  copy->Module::train(is_training());
+  return copy;
+}
+
+void ExportedModule::clone_(torch::nn::Module& other, const std::optional<c10::Device>& device) {
+  const std::shared_ptr<Module> copy = other.clone(device);
+  *this = dynamic_cast<const ExportedModule&>(*copy);
+}
+
+bool is_exported_program(const std::filesystem::path& path) {
+  if (std::error_code ignored; !std::filesystem::is_regular_file(path, ignored)) return false;
+  const auto file = std::make_shared<detail::File>(path);
+  return starts_as_zip(*file) && detail::is_pt2(detail::ZipArchive(file, {}));
+}
 
 }  // namespace bigtorch

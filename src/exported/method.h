@@ -3,12 +3,19 @@
 #include <mutex>
 
 #include "bigtorch/exported.h"
+#include "exported/copy_state.h"
 #include "exported/interpreter.h"
 #include "exported/leaf_names.h"
 #include "exported/shape_rules.h"
 #include "exported/state.h"
 
 namespace bigtorch::detail {
+
+/// For each tensor, whether any method reads or writes it.
+using TensorUses = std::unordered_map<const c10::TensorImpl*, bool>;
+
+/// The names for a message, with "cache.0 ... cache.59" for a numbered run.
+[[nodiscard]] std::string list_inputs(const std::vector<ExportedInput>& inputs);
 
 /// One program of an archive, bound to the module's tensors.
 class ExportedMethod {
@@ -22,6 +29,11 @@ class ExportedMethod {
   [[nodiscard]] std::vector<ExportedInput> inputs() const;
   [[nodiscard]] std::vector<std::string> output_names() const;
   [[nodiscard]] std::vector<at::Tensor> call(const std::vector<at::Tensor>& inputs) const;
+
+  /// Enters each of the method's own tensors in `uses`.
+  void note_uses(TensorUses& uses) const;
+  /// Makes a copy of a method independent of the original.
+  void bind_to_copies(StateCopier& copier);
 
  private:
   /// One input of the graph.
@@ -67,6 +79,7 @@ class ExportedMethod {
 
   // Calling, in call_method.cpp.
   [[nodiscard]] CallSetting setting(const std::vector<at::Tensor>& inputs) const;
+  [[nodiscard]] bool changes(const Binding& binding) const;
   [[nodiscard]] c10::IValue caller_value(const Binding& binding, const at::Tensor& input,
                                          const CallSetting& setting) const;
   [[nodiscard]] at::Tensor state_value(std::size_t index, const CallSetting& setting) const;
@@ -84,9 +97,12 @@ class ExportedMethod {
   /// The largest parameter of the dtype that most weights had, which tells what they have now.
   std::optional<std::size_t> typical_weight_;
 
-  mutable std::mutex mutex_;
-  /// For a constant's binding, its copy on the accelerator that last ran the program.
-  mutable std::unordered_map<std::size_t, at::Tensor> uploads_;
+  struct Uploads {
+    std::mutex mutex;
+    /// For a constant's binding, its copy on the accelerator that last ran the program.
+    std::unordered_map<std::size_t, at::Tensor> constants;
+  };
+  std::shared_ptr<Uploads> uploads_ = std::make_shared<Uploads>();
 };
 
 }  // namespace bigtorch::detail

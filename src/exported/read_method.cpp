@@ -206,4 +206,17 @@ void ExportedMethod::bind_state(const std::vector<at::Tensor>& tensors) {
   if (most != shares.end()) typical_weight_ = most->second.largest;
 }
 
+void ExportedMethod::note_uses(TensorUses& uses) const {
+  for (const Binding& binding : bindings_) {
+    if (binding.tensor.defined()) uses[binding.tensor.unsafeGetTensorImpl()] |= binding.is_used;
+  }
+}
+
+void ExportedMethod::bind_to_copies(StateCopier& copier) {
+  uploads_ = std::make_shared<Uploads>();
+  for (Binding& binding : bindings_) {
+    if (binding.tensor.defined()) binding.tensor = copier.copy_of(binding.tensor);
+  }
+}
+
 }  // namespace bigtorch::detail

@@ -49,6 +49,8 @@ TEST(ExportedRefusals, AnInputThatItWasNotExportedForIsNamed) {
   EXPECT_ERROR(shapes.forward({torch::ones(4), torch::ones(9), torch::tensor(4.5)}), "'count'");
   EXPECT_ERROR(shapes.call_named({{"y", torch::ones(4)}}), "no input 'y'");
   EXPECT_ERROR(shapes.call_named({{"x", torch::ones(4)}}), "'doubled' is missing");
+  EXPECT_ERROR(ExportedModule(program_file("unread")).forward({}),
+               "(x, mask, terms.0 ... terms.4)");
   EXPECT_ERROR(shapes.call("decode", {}), "no method 'decode'");
   for (const char* name : {"guarded", "guarded_strict", "guarded_variadic"})
     EXPECT_ERROR(ExportedModule(program_file(name)).forward({torch::ones(7)}), "% 3", "7");

@@ -108,6 +108,60 @@ TEST(Exported, MethodsShareOneLoadFromACheckpointAndSaveAsAnyModule) {
   expect_as_recorded(again, call);
 }
 
+TEST(Exported, ACheckpointMayLackWhatNoMethodReads) {
+  StateDict weights;
+  for (const auto& [name, tensor] : load_state_dict(program_file("unread"))) {
+    if (name != "spare") weights.set(name, tensor);
+  }
+  const ExportedModule model(program_file("unread"));
+  const TempFolder folder;
+  EXPECT_ERROR(
+      load_checkpoint_in_model(model, folder.save({{"linear.bias", weights["linear.bias"]}})),
+      "tensors: linear.weight.");
+  EXPECT_EQ(load_checkpoint_and_dispatch(model, folder.save(weights)).missing_keys, Names{"spare"});
+  expect_as_recorded(model, recorded_calls("unread")[0]);
+  expect_as_recorded(*model.clone()->as<ExportedModule>(), recorded_calls("unread")[0]);
+}
+
+TEST(Exported, TakesIntegersInAnyDtypeIfNoValueChanges) {
+  const ExportedModule model = loaded_program("unread");
+  RecordedCall call = recorded_calls("unread")[0];
+  const at::Tensor mask = call.inputs["mask"];
+  for (const at::ScalarType dtype : {at::kBool, at::kByte, at::kLong}) {
+    call.inputs.set("mask", mask.to(dtype));
+    expect_as_recorded(model, call);
+  }
+  call.inputs.set("mask", mask.to(at::kLong) * (std::int64_t{1} << 40));
+  EXPECT_ERROR(model.call_named(call.inputs), "'mask'", "int32, which cannot hold its values");
+  call.inputs.set("mask", mask.to(at::kFloat));
+  EXPECT_ERROR(model.call_named(call.inputs), "'mask' has the dtype float32");
+}
+
+TEST(Exported, ACloneIsAllInMemoryWithTheSameTiesAndItsOwnState) {
+  for (const LoadOptions& options : {LoadOptions(), all_on_disk()}) {
+    const auto copy = loaded_program("language", options).clone();
+    EXPECT_EQ(find_tied_parameters(copy), (TiedGroups{{"embed.weight", "head.weight"}}));
+    for (const at::Tensor& weight : copy->parameters()) EXPECT_NE(weight.data_ptr(), nullptr);
+    expect_as_recorded(*copy->as<ExportedModule>(), recorded_calls("language")[0]);
+    EXPECT_EQ(load_checkpoint_and_dispatch(copy, program_file("language")).kept_buffers,
+              Names{"kinds"});
+  }
+  struct Holder : torch::nn::Cloneable<Holder> {
+    void reset() override {
+      inner = register_module("inner", std::make_shared<ExportedModule>(program_file("mutates")));
+    }
+    std::shared_ptr<ExportedModule> inner;
+  };
+  Holder original;
+  original.reset();
+  load_checkpoint_and_dispatch(original.inner, program_file("mutates"));
+  const auto copy = original.clone();
+  for (const RecordedCall& call : recorded_calls("mutates")) {
+    expect_as_recorded(*original.inner, call);
+    expect_as_recorded(*copy->as<Holder>()->inner, call);
+  }
+}
+
 TEST(Exported, TwoModelsInOneArchiveKeepTheirOwnWeights) {
   const ExportedModule model = loaded_program("two_models");
   const StateDict weights = load_state_dict(program_file("two_models"));

@@ -25,7 +25,7 @@ LoadReport load_tensors(ModuleRef model, const StateDict& tensors,
 
 }  // namespace
 
-TEST(Match, MissingParametersAreAllListed) {
+TEST(Match, MissingParametersAreNamed) {
   const ModelForTest model;
   const StateDict before = get_state_dict_offloaded_model(model);
   const StateDict file = without(trained(), {"linear1.bias", "linear2.weight"});
@@ -115,6 +115,22 @@ TEST(Match, AWrongShapeOrKindIsFoundAtLoadEvenOnDisk) {
   EXPECT_ERROR(load_tensors(model, file, on_disk()), "'linear2.weight' has shape [4, 5]", "[5, 4]",
                "'linear1.bias' is int8");
   EXPECT_TRUE(model->linear1->weight.is_meta());
+}
+
+TEST(Match, AnErrorLeadsWithShapesAndNamesAFewOfEachSide) {
+  nn::Sequential model;
+  for (int i = 0; i < 10; ++i) model->push_back(nn::Linear(2, 2));
+  for (const std::string prefix : {"", "base."}) {
+    StateDict file{{prefix + "extra.bias", torch::ones(1)}};
+    for (int i = 0; i < 7; ++i) {
+      file.set(c10::str(prefix, i, ".weight"), torch::ones({3, 3}));
+      file.set(c10::str(prefix, i, ".bias"), torch::ones(3));
+    }
+    EXPECT_ERROR(load_tensors(model, file), "fit the model: '0.weight' has shape [3, 3]",
+                 "model and 9 more.",
+                 "tensors: 7.weight, 7.bias, 8.weight, 8.bias, 9.weight and 1 more.",
+                 "no place for " + prefix + "extra.bias.");
+  }
 }
 
 TEST(Match, EitherNameFillsATieAndTwoValuesAreAnError) {

@@ -215,6 +215,18 @@ class Offset(nn.Module):
         return x + self.offset
 
 
+class Unread(nn.Module):
+    """A parameter that nothing reads, an input of integers, and a list of inputs."""
+
+    def __init__(self):
+        super().__init__()
+        self.linear = nn.Linear(2, 2)
+        self.spare = nn.Parameter(torch.ones(2))
+
+    def forward(self, x, mask, terms):
+        return self.linear(x) * (mask + mask) + sum(terms)
+
+
 class Negate(nn.Module):
     def forward(self, x):
         return -x
@@ -333,6 +345,12 @@ def write_features():
     write("two_offsets", {name: strip(program) for name, program in offsets.items()})
 
 
+def write_unread():
+    terms = [torch.randn(2) for _ in range(5)]
+    mask = torch.tensor([1, 0], dtype=torch.int32)
+    case("unread", Unread(), [{"x": torch.randn(2), "mask": mask, "terms": terms}])
+
+
 def write_experts():
     import transformers.integrations.moe  # noqa: F401
 
@@ -406,6 +424,7 @@ if __name__ == "__main__":
         assert torch.__version__.startswith("2.11")
         language_case("language_2_11")
         sys.exit()
-    for write_some in (write_language, write_features, write_experts, write_refusals, write_causal):
+    writers = (write_language, write_features, write_unread, write_experts, write_refusals)
+    for write_some in (*writers, write_causal):
         torch.manual_seed(0)
         write_some()

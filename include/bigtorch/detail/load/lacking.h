@@ -1,7 +1,8 @@
 #pragma once
 
-// The error for tensors that a checkpoint lacks. The list may be long, so the advice comes last.
+// The error for tensors that a checkpoint lacks: first what differs, and then advice.
 
+#include <span>
 #include <string>
 #include <unordered_set>
 #include <vector>
@@ -11,6 +12,14 @@
 #include "bigtorch/detail/load/rules.h"
 
 namespace bigtorch::detail {
+
+/// "a, b, c, d, e and 49 more".
+[[nodiscard]] inline std::string first_few(const std::vector<std::string>& items) {
+  constexpr std::size_t kMostShown = 5;
+  if (items.size() <= kMostShown) return join(items);
+  return text(join(std::span(items).first(kMostShown)), " and ", items.size() - kMostShown,
+              " more");
+}
 
 /// The rules for a key that ends as TensorFlow and Flax name their weights, or "".
 [[nodiscard]] inline std::string rules_for_ending(std::string_view ending,
@@ -62,24 +71,53 @@ inline void refuse_adapter_keys(const LazyTensors& tensors, const std::string& o
   }
 }
 
-/// `lacking` has the owners of tie groups. `nearest` is the prefix change that most of them fit.
-[[noreturn]] inline void fail_for_lacking(const ModuleTree& tree, std::vector<int> lacking,
+/// How a checkpoint differs from a model.
+struct Mismatch {
+  /// The owners of the tie groups that have no key.
+  std::vector<int> lacking{};
+  /// A clause for each tensor of another shape or kind.
+  std::vector<std::string> misfits{};
+  std::vector<std::string> unused_keys{};
+
+  /// Drops the names and the keys that `change` would pair.
+  void assume(const PrefixChange& change, const ModuleTree& tree, const LazyTensors& tensors) {
+    std::unordered_set<std::string> paired;
+    std::erase_if(lacking, [&](int owner) {
+      const std::size_t before = paired.size();
+      for (const int i : tree.group(owner)) {
+        std::string key = change.key_for(tree[i].name);
+        if (tensors.contains(key)) paired.insert(std::move(key));
+      }
+      return paired.size() > before;
+    });
+    std::erase_if(unused_keys, [&](const std::string& key) { return paired.contains(key); });
+  }
+
+  /// Sentences on the names that only one side has.
+  [[nodiscard]] std::string describe_names(const ModuleTree& tree) const {
+    std::vector<std::string> names;
+    names.reserve(lacking.size());
+    for (const int i : lacking) names.push_back(tree[i].name);
+    return text(
+        " It lacks ", names.size(), " of the model's tensors: ", first_few(names), ".",
+        misfits.empty() ? " allow_missing would load without them." : "",
+        unused_keys.empty() ? "" : " The model has no place for " + first_few(unused_keys) + ".");
+  }
+};
+
+/// `nearest` is the prefix change that most of the lacking tensors fit.
+[[noreturn]] inline void fail_for_lacking(const ModuleTree& tree, Mismatch mismatch,
                                           const RuleResults& file, const std::string& origin,
                                           const std::optional<NearPrefix>& nearest) {
   refuse_adapter_keys(file.tensors, origin);
-  const auto is_matched = [&](int owner) {
-    const auto group = tree.group(owner);
-    return std::any_of(group.begin(), group.end(), [&](int i) {
-      return file.tensors.contains(nearest->change.key_for(tree[i].name));
-    });
-  };
+  Mismatch remaining = mismatch;
+  if (nearest) remaining.assume(nearest->change, tree, file.tensors);
   std::string advice;
   std::string premise;
-  if (nearest && nearest->change.is_safe() &&
-      !std::all_of(lacking.begin(), lacking.end(), is_matched)) {
+  if (nearest && nearest->change.is_safe() && !remaining.lacking.empty()) {
     premise = text(" Once the load has ", nearest->change.describe(), ", ", nearest->score,
                    " parameters match.");
-    std::erase_if(lacking, is_matched);
+    mismatch = std::move(remaining);
   } else if (nearest) {
     advice =
         text(" With ", nearest->change.as_rule(), ", ", nearest->score, " parameters would match.");
@@ -90,15 +128,13 @@ inline void refuse_adapter_keys(const LazyTensors& tensors, const std::string& o
   }
   advice += advise_on_endings(tree, file.tensors);
 
-  std::vector<std::string> names;
-  names.reserve(lacking.size());
-  for (const int i : lacking) names.push_back(tree[i].name);
-  if (advice.empty() &&
-      std::any_of(lacking.begin(), lacking.end(), [&](int i) { return tree[i].is_parameter(); }))
+  const bool lacks_parameter = std::any_of(mismatch.lacking.begin(), mismatch.lacking.end(),
+                                           [&](int i) { return tree[i].is_parameter(); });
+  if (advice.empty() && mismatch.misfits.empty() && lacks_parameter)
     advice = " If one shares another's data, say so with tie_parameters.";
-  fail<CheckpointError>(origin, " does not fit the model.", premise, " It lacks ", names.size(),
-                        " of the model's tensors: ", join(names),
-                        ". allow_missing would load without them.", advice);
+  fail<CheckpointError>(origin, " does not fit the model", mismatch.misfits.empty() ? "" : ": ",
+                        first_few(mismatch.misfits), ".", premise, mismatch.describe_names(tree),
+                        advice);
 }
 
 }  // namespace bigtorch::detail

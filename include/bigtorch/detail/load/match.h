@@ -14,11 +14,23 @@
 #include "bigtorch/detail/load/composite.h"
 #include "bigtorch/detail/load/lacking.h"
 #include "bigtorch/detail/load/match_checkpoint.h"
+#include "bigtorch/detail/load/own_rules.h"
 #include "bigtorch/detail/load/prefix.h"
 #include "bigtorch/detail/load/rules.h"
 #include "bigtorch/detail/load/wrappers.h"
 
 namespace bigtorch::detail {
+
+/// For each node, whether it is a tensor that its model is known never to read.
+[[nodiscard]] inline std::vector<bool> find_unread(const ModuleTree& tree) {
+  std::vector<bool> is_unread(tree.size());
+  for (int root = 0; root < tree.size(); ++root) {
+    const auto* model = dynamic_cast<const HasOwnRules*>(tree[root].module);
+    for (int i = root; model != nullptr && i < tree[root].end; ++i)
+      is_unread[i] = !tree[i].is_module() && model->never_reads(tree[i].tensor);
+  }
+  return is_unread;
+}
 
 /// Pairs the names when it is made, and throws only in finish(), so that several sets of tensors
 /// can be tried against one model.
@@ -31,6 +43,7 @@ class Matcher {
         file_(std::move(file)),
         origin_(std::move(origin)),
         allow_missing_(allow_missing),
+        is_unread_(find_unread(tree)),
         prefix_(find_prefix_change(tree_, wanted(), file_.tensors)),
         sources_(tree.size()) {
     remove_wrappers_if_more_match();
@@ -38,6 +51,7 @@ class Matcher {
       for (const int i : tree_.group(owner)) pair(i, prefix_.change.key_for(tree_[i].name));
       if (sources_[owner] == nullptr) note_absent(owner);
     }
+    check_fit_under_nearest_prefix();
   }
   Matcher(const Matcher&) = delete;
   Matcher& operator=(const Matcher&) = delete;
@@ -69,9 +83,10 @@ class Matcher {
     require_whole_composites(used_, origin_);
     const std::vector<std::string> unused = unused_keys();
     refuse_composites_for_absent(unused);
-    if (!lacking_.empty()) fail_for_lacking(tree_, lacking_, file_, origin_, prefix_.nearest);
+    if (!lacking_.empty())
+      fail_for_lacking(tree_, {lacking_, misfits_, unused}, file_, origin_, prefix_.nearest);
     if (!misfits_.empty())
-      fail<CheckpointError>(origin_, " does not fit the model: ", join(misfits_));
+      fail<CheckpointError>(origin_, " does not fit the model: ", first_few(misfits_));
     require_some_effect(unused);
     if (strict && !unused.empty())
       fail<CheckpointError>(origin_, " has tensors that the model lacks: ", join(unused),
@@ -90,7 +105,8 @@ class Matcher {
  private:
   [[nodiscard]] bool may_be_missing(int owner) const {
     const auto group = tree_.group(owner);
-    return std::any_of(group.begin(), group.end(),
+    return std::all_of(group.begin(), group.end(), [&](int i) { return is_unread_[i]; }) ||
+           std::any_of(group.begin(), group.end(),
                        [&](int i) { return matches_any(allow_missing_, tree_[i].name); });
   }
 
@@ -162,6 +178,16 @@ class Matcher {
     }
   }
 
+  /// A checkpoint of another size of the model is told by its shapes, whatever its prefix.
+  void check_fit_under_nearest_prefix() {
+    if (!prefix_.nearest || !prefix_.nearest->change.is_safe()) return;
+    for (const int i : lacking_) {
+      const LazyTensor* source = file_.tensors.find(prefix_.best_change().key_for(tree_[i].name));
+      if (source != nullptr && why_unreadable(*source) == nullptr && !tree_[i].sizes.empty())
+        check_fit(tree_[i], *source);
+    }
+  }
+
   void note_absent(int owner) {
     const auto& node = tree_[owner];
     const bool is_counter = last_component(node.name) == "num_batches_tracked";
@@ -228,6 +254,7 @@ class Matcher {
   RuleResults file_;
   std::string origin_;
   const std::vector<std::string>& allow_missing_;
+  std::vector<bool> is_unread_;
   PrefixSearch prefix_;
   std::string removed_wrappers_;
   /// For each node that owns a tie group, its tensor in the file, or null.
