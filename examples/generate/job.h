@@ -2,6 +2,7 @@
 
 // What --mpi does. Without MPI, the program is built with no such job.
 
+#include <bigtorch/error.h>
 #include <bigtorch/ranks/ranks.h>
 
 #include <functional>
@@ -74,7 +75,7 @@ inline void end_job_unless_joined(int argc, char** argv) {
 inline void end_job_unless_joined(int /*argc*/, char** /*argv*/) {}
 
 inline void run_as_rank(const RankWork& /*work*/) {
-  bigtorch::detail::fail("--mpi needs a build that found MPI");
+  throw bigtorch::Error("--mpi needs a build that found MPI");
 }
 
 #endif

@@ -1,7 +1,7 @@
 #pragma once
 
+#include <bigtorch/checkpoint/packing.h>
 #include <bigtorch/checkpoint/save.h>
-#include <bigtorch/detail/weight/composite_of.h>
 
 #include "cli/converted_config.h"
 #include "cli/flags.h"
@@ -40,9 +40,8 @@ inline std::int64_t count_decoded(const bigtorch::Checkpoint& checkpoint) {
 
 /// Whether it lists a quantised weight as its codes.
 inline bool lists_codes(const bigtorch::Checkpoint& checkpoint) {
-  return std::ranges::any_of(checkpoint.tensors(), [](const auto& item) {
-    return bigtorch::detail::quantised_weight_in(item.second) != nullptr;
-  });
+  return std::ranges::any_of(checkpoint.tensors(),
+                             [](const auto& item) { return bigtorch::holds_codes(item.second); });
 }
 
 /// What goes with the checkpoint, which was opened as `source`. One file that is named by itself
@@ -123,7 +122,12 @@ inline void convert(const std::string& name, const bigtorch::CheckpointOptions& 
       {.dtype = options.dtype ? bigtorch::dtype_name(*options.dtype) : "", .decodes = decoded > 0});
   if (quantises) {
     const std::filesystem::path file = write_quantised(checkpoint, companions, arguments);
-    return print_conversion(checkpoint, companions, file);
+    print_conversion(checkpoint, companions, file);
+    if (decoded > 0) {
+      std::cout << "weights that were quantised already: " << decoded
+                << " (quantising them again adds to their error)\n";
+    }
+    return;
   }
   bigtorch::save_tensors(checkpoint.tensors(), arguments.out, options);
   write_model_files(companions.files, arguments.out);

@@ -46,11 +46,18 @@ void show_plan(const Arguments& arguments) {
                                 .key = arguments.options.key};
   terminal::copy_location(arguments.options, options);
   options.dtype = terminal::dtype_if_given(arguments.dtype);
+  const bool is_program = bigtorch::is_exported_program(arguments.path);
+  if ((is_program || !arguments.program.empty()) &&
+      (arguments.options.keep_codes || arguments.options.allow_partial)) {
+    throw bigtorch::Error(
+        "--keep-codes and --allow-partial do not apply to a program, whose parameters decide what "
+        "is taken from the checkpoint");
+  }
   if (!arguments.program.empty())
     return show(bigtorch::preview_load(bigtorch::ExportedModule(arguments.program), arguments.path,
                                        options),
                 true);
-  if (std::filesystem::path(arguments.path).extension() == ".pt2") {
+  if (is_program) {
     const bigtorch::ExportedModule model(arguments.path);
     return show(bigtorch::preview_plan(bigtorch::ModuleTree(model), options.max_memory), true);
   }

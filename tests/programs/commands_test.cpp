@@ -35,6 +35,8 @@ TEST(Commands, ConvertQuantisesIntoAGgufFile) {
   const fs::path source = fixture("gguf/llama.gguf");
   EXPECT_TRUE(Command({"bigtorch", "convert", source, folder.path, "--quantize", "q8_0"})
                   .shows("model.gguf"));
+  EXPECT_TRUE(Command({"bigtorch", "convert", folder.path, TempFolder().path, "--quantize", "q4_k"})
+                  .shows("quantised already"));
   const StateDict converted = load_state_dict(folder);
   for (const auto& [name, values] : load_state_dict(source, {.dtype = at::kFloat}))
     EXPECT_TRUE(close(converted[name], values, 0.02)) << name;
@@ -95,7 +97,11 @@ TEST(Commands, APlanWithAProgramKnowsItsTablesTiesAndExperts) {
   EXPECT_EQ(json["streamed_table_bytes"], table);
   EXPECT_EQ(json["streamed_bytes_per_pass"], report.streamed_bytes - table);
   EXPECT_EQ(json["resident_bytes"], size - report.streamed_bytes);
-  const Command alone({"bigtorch", "plan", program, "--max-memory", budget});
+  EXPECT_TRUE(Command({"bigtorch", "plan", weights, "--program", program, "--keep-codes"})
+                  .refused("do not apply to a program"));
+  const TempFolder folder;
+  fs::copy(program, folder / "graph");
+  const Command alone({"bigtorch", "plan", folder / "graph", "--max-memory", budget});
   EXPECT_TRUE(alone.shows("Each pass reads at most"));
   EXPECT_FALSE(alone.shows("classes or ties"));
 }

@@ -21,4 +21,8 @@ struct Packing {
 /// it or cut its rows.
 [[nodiscard]] BIGTORCH_API std::optional<Packing> packing_of(const LazyTensor& tensor);
 
+/// Whether a checkpoint's tensor has the codes of a quantised weight and not its values, because of
+/// `keep_codes` or because the weight cannot be decoded.
+[[nodiscard]] BIGTORCH_API bool holds_codes(const LazyTensor& tensor);
+
 }  // namespace bigtorch
