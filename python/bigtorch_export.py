@@ -18,9 +18,11 @@ import functools
 import inspect
 import json
 import os
+import re
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 from unittest import mock
 
@@ -309,6 +311,27 @@ def causal_method(model: Any, with_cache: bool = True) -> Method:
     )
 
 
+def _image_sides(model: Any) -> tuple[int, ...]:
+    """The height and width that the model's image processor gives, or else those of its config."""
+    from transformers.utils import cached_file
+
+    processor = {}
+    # A model that was built from a config in memory has no files.
+    if model.name_or_path:
+        with contextlib.suppress(OSError):
+            file = cached_file(model.name_or_path, "preprocessor_config.json")
+            processor = json.loads(Path(file).read_bytes()) if file else {}
+    steps = {"do_center_crop": "crop_size", "do_resize": "size"}
+    sizes = [processor.get(key) for step, key in steps.items() if processor.get(step) is not False]
+    for size in (*sizes, getattr(model.config, "image_size", None)):
+        if isinstance(size, dict):
+            has_sides = "height" in size
+            size = (size["height"], size["width"]) if has_sides else size.get("shortest_edge")
+        if size:
+            return (size, size) if isinstance(size, int) else tuple(size)
+    return 224, 224
+
+
 def _example_inputs(model: Any) -> dict[str, torch.Tensor]:
     config, name = model.config, model.main_input_name
     if name == "input_ids":
@@ -318,9 +341,7 @@ def _example_inputs(model: Any) -> dict[str, torch.Tensor]:
             inputs["token_type_ids"] = torch.zeros_like(ids)
         return inputs
     if name == "pixel_values":
-        size = getattr(config, "image_size", 224)
-        sides = (size, size) if isinstance(size, int) else tuple(size)
-        shape = (2, getattr(config, "num_channels", 3), *sides)
+        shape = (2, getattr(config, "num_channels", 3), *_image_sides(model))
     elif name == "input_features" and hasattr(config, "num_mel_bins"):
         shape = (2, config.num_mel_bins, 2 * config.max_source_positions)
     elif name == "input_values":
@@ -379,11 +400,106 @@ def methods_of(model: Any, with_cache: bool = True) -> dict[str, Method]:
     }
 
 
-def empty_model(name: str, class_name: str | None, dtype: torch.dtype) -> Any:
-    """The model that a folder's or a hub model's config.json describes, without weights."""
+def _read_gguf(file: Path) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The metadata and the tensors by name, from all the parts if the file is one of several."""
+    try:
+        from gguf import GGUFReader
+    except ImportError as error:
+        raise ValueError("a GGUF file needs the Python package gguf") from error
+    parts = [file]
+    if split := re.fullmatch(r"(.*)-\d{5}-of-(\d{5})\.gguf", file.name):
+        numbers = range(1, int(split[2]) + 1)
+        parts = [file.with_name(f"{split[1]}-{i:05}-of-{split[2]}.gguf") for i in numbers]
+    readers = [GGUFReader(part) for part in parts]
+    fields = readers[0].fields
+    metadata = {key: fields[key].contents() for key in fields if not key.startswith("tokenizer.")}
+    return metadata, {tensor.name: tensor for reader in readers for tensor in reader.tensors}
+
+
+def _gguf_config(metadata: dict[str, Any], tensors: dict[str, Any]) -> dict[str, Any]:
+    """What config.json would hold.
+
+    transformers' own reader passes over RoPE scaling, biases, a sliding window and Qwen3's head
+    size, and so would describe another model.
+    """
+    kind = metadata["general.architecture"]
+    if kind == "transformers":
+        return dict(json.loads(metadata["transformers.config.json"]))
+    if kind not in ("llama", "qwen2", "qwen3"):
+        raise ValueError(f"the GGUF architecture {kind!r} is not llama, qwen2 or qwen3")
+    own = (f"{kind}.", "prism.")  # The second describes a rotation of the weights.
+    left = {k.removeprefix(own[0]): v for k, v in metadata.items() if k.startswith(own)}
+    width, heads = left.pop("embedding_length"), left.pop("attention.head_count")
+    head_size = left.pop("attention.key_length", width // heads)
+    rope = {"rope_type": "default", "rope_theta": left.pop("rope.freq_base", 10000.0)}
+    factor = left.pop("rope.scaling.factor", left.pop("rope.scale_linear", 0))
+    if left.get("rope.scaling.type") == "none":
+        del left["rope.scaling.type"]
+    elif factor:
+        rope |= {"rope_type": "linear", "factor": factor}
+    config = {
+        "model_type": kind,
+        "vocab_size": left.pop("vocab_size", int(tensors["token_embd.weight"].shape[-1])),
+        "hidden_size": width,
+        "intermediate_size": left.pop("feed_forward_length"),
+        "num_hidden_layers": left.pop("block_count"),
+        "num_attention_heads": heads,
+        "num_key_value_heads": left.pop("attention.head_count_kv", heads),
+        "head_dim": head_size,
+        "max_position_embeddings": left.pop("context_length"),
+        "rms_norm_eps": left.pop("attention.layer_norm_rms_epsilon"),
+        "rope_parameters": rope,
+        "tie_word_embeddings": "output.weight" not in tensors,
+        "attention_bias": "blk.0.attn_output.bias" in tensors,
+        "mlp_bias": "blk.0.ffn_up.bias" in tensors,
+    }
+    if kind == "llama" and (window := left.pop("attention.sliding_window", 0)):
+        config |= {"model_type": "mistral", "sliding_window": window}
+    implied = {"attention.value_length": head_size, "rope.dimension_count": head_size}
+    implied |= {"attention.causal": True, "rope.scaling.type": "linear"}
+    implied |= {"expert_count": 0, "expert_used_count": 0}
+    harmless = ("rope.scaling.original_context_length", "rope.scaling.finetuned")
+    for key, value in left.items():
+        if key not in harmless and implied.get(key) != value:
+            raise ValueError(f"the GGUF setting {key!r} of {value!r} is not implemented")
+    return config
+
+
+def _empty_gguf_model(file: Path, class_name: str | None, dtype: torch.dtype) -> Any:
     import transformers
 
-    config = transformers.AutoConfig.from_pretrained(name)
+    metadata, tensors = _read_gguf(file)
+    try:
+        stated = _gguf_config(metadata, tensors)
+    except KeyError as error:
+        raise ValueError(f"{file} lacks {error}") from error
+    config = transformers.AutoConfig.for_model(**stated)
+    config.architectures = config.architectures or ["AutoModelForCausalLM"]
+    model = _build_empty(config, stated, class_name, dtype)
+    # Llama 3's scaling is stored as one divisor for each frequency.
+    if divisors := tensors.get("rope_freqs.weight"):
+        model.base_model.rotary_emb.inv_freq /= torch.tensor(divisors.data)
+    return model
+
+
+def empty_model(name: str, class_name: str | None, dtype: torch.dtype) -> Any:
+    """The model that a folder, a hub model or a GGUF file describes, without weights."""
+    import transformers
+
+    if os.path.isfile(name):
+        with open(name, "rb") as file:
+            if file.read(4) == b"GGUF":
+                return _empty_gguf_model(Path(name), class_name, dtype)
+    stated = transformers.PretrainedConfig.get_config_dict(name)[0]
+    return _build_empty(transformers.AutoConfig.from_pretrained(name), stated, class_name, dtype)
+
+
+def _build_empty(
+    config: Any, stated: dict[str, Any], class_name: str | None, dtype: torch.dtype
+) -> Any:
+    """`stated` is the config as its file has it."""
+    import transformers
+
     class_name = class_name or (config.architectures or ["AutoModel"])[0]
     if not hasattr(transformers, class_name):
         raise ValueError(f"transformers has no class {class_name}: choose one with --class")
@@ -393,7 +509,6 @@ def empty_model(name: str, class_name: str | None, dtype: torch.dtype) -> Any:
         model = build(config, dtype=dtype).eval()
     # transformers ties some heads whatever the file says, such as flan-t5's, and unties them only
     # when it sees the checkpoint's values.
-    stated = transformers.PretrainedConfig.get_config_dict(name)[0]
     head = model.get_output_embeddings()
     if stated.get("tie_word_embeddings") is False and head is not None:
         head.weight = torch.nn.Parameter(torch.empty_like(head.weight))
@@ -418,7 +533,7 @@ def save_transformers(model: Any, path: str | os.PathLike[str], with_cache: bool
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("model", help="a folder or a hub id, of which only config.json is read")
+    parser.add_argument("model", help="a folder, a hub id or a GGUF file. No weights are read")
     parser.add_argument("out", help="the .pt2 file to write")
     parser.add_argument("--class", dest="class_name", help="default: the config's architecture")
     parser.add_argument("--dtype", choices=["float32", "bfloat16", "float16"], default="float32")
