@@ -315,7 +315,7 @@ def _image_sides(model: Any) -> tuple[int, ...]:
     """The height and width that the model's image processor gives, or else those of its config."""
     from transformers.utils import cached_file
 
-    processor = {}
+    processor: dict[str, Any] = {}
     # A model that was built from a config in memory has no files.
     if model.name_or_path:
         with contextlib.suppress(OSError):
