@@ -56,6 +56,12 @@ inline void keep_the_heap_small(int large_block = 1 << 20) {
   mallopt(M_TRIM_THRESHOLD, 64 << 20);
 }
 
+/// LLVM's and Intel's OpenMP threads spin for 200 ms after each op, and so through every wait for
+/// the disk, whose own work then has fewer cores. This must come before the first op.
+inline void let_idle_threads_sleep() {
+  if (std::getenv("OMP_WAIT_POLICY") == nullptr) setenv("KMP_BLOCKTIME", "200us", /*replace=*/0);
+}
+
 /// Calls `define(app)`, then parses, which runs the app's callbacks. A refusal is a line on stderr
 /// and exit status 1.
 template <class Define>
@@ -65,6 +71,7 @@ int run_program(const char* name, int argc, char** argv, const Define& define) n
     return 1;
   };
   keep_the_heap_small();
+  let_idle_threads_sleep();
   try {
     CLI::App app("", name);
     define(app);
