@@ -74,7 +74,7 @@ class Interpreter {
 
   void execute(const GraphNode& node, Stack& stack) {
     using enum GraphNode::Kind;
-    if (node.op) return node.op->callBoxed(stack);
+    if (node.op) return call_on_stack(*node.op, stack);
     switch (node.kind) {
       case kArithmetic:
         stack = {node.arithmetic->apply(stack)};

@@ -50,7 +50,7 @@ TEST(Init, AVeryLargeModelFitsUnderAnAddressSpaceLimit) {
     const auto model = init_empty_weights([] { return mlp(10'000, 1000); });
     std::_Exit(compute_module_sizes(model).at("") == 400'040'000'000 ? 0 : 1);
   };
-  EXPECT_EXIT(build(), testing::ExitedWithCode(0), "");
+  EXPECT_EXIT(build(), testing::ExitedWithCode(0), "^$");
 }
 
 TEST(Init, WhatConstructorsComputeIsKept) {

@@ -138,7 +138,7 @@ void run_late(const c10::OperatorHandle& op, Stack* stack) {
   stack->insert(stack->end(), results.begin(), results.end());
   launch(device.index(), settings.kernel_microseconds * 1e-6,
          [op, values = on_cpu(arguments, raw), targets = on_cpu(results, raw)]() mutable {
-           op.callBoxed(values);
+           bigtorch::detail::call_on_stack(op, values);
            for (std::size_t i = 0; i < values.size(); ++i) {
              if (values[i].isTensor() && values[i].toTensor().defined())
                targets[i].toTensor().copy_(values[i].toTensor());

@@ -157,7 +157,7 @@ class DeferredOp {
         return view_like(tensor, input == overwritten_.lock() ? written : input->data_or_zeros());
       });
     }
-    op_.callBoxed(stack);
+    call_on_stack(op_, stack);
     for (std::size_t i = 0; i < results_.size(); ++i) {
       const std::shared_ptr<Deferred> version = results_[i].version.lock();
       if (!version) continue;

@@ -159,7 +159,7 @@ class Recorder {
       if (call.argument_name(i) == "pin_memory" || stack[i].isGenerator()) stack[i] = c10::IValue();
     }
     try {
-      call.op().callBoxed(stack);
+      call_on_stack(call.op(), stack);
     } catch (const c10::Error&) {
       return std::nullopt;
     }

@@ -88,6 +88,14 @@ void map_tensors(c10::IValue& value, const Map& map) {
   }
 }
 
+/// Runs an op on a stack that may hold the last handles of its arguments. LibTorch 2.11 frees those
+/// before it has taken the results of an op that returns several of its `out` arguments.
+inline void call_on_stack(const c10::OperatorHandle& op, Stack& stack) {
+  const bool returns_arguments = op.schema().returns().size() > 1 && op.schema().is_mutable();
+  const Stack kept = returns_arguments ? stack : Stack();
+  op.callBoxed(stack);
+}
+
 /// One call, with its arguments on top of the stack until it runs and its results after.
 class Call {
  public:
