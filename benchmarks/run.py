@@ -40,10 +40,17 @@ def parse(output: str) -> Figures:
     return {key: value for key, value in figures.items() if isinstance(value, int | float)}
 
 
+def is_far_behind(run: Run, row: Row, samples: dict[Run, list[Figures]]) -> bool:
+    """More runs of such a peer would not change the row's ratio."""
+    times = {peer: [ran[row.metric] for ran in samples[peer] if ran] for peer in row.peers}
+    best = min((statistics.median(each) for each in times.values() if each), default=math.inf)
+    return min(times.get(run) or [0]) > 1.5 * best
+
+
 class Bench:
     def __init__(self, args: argparse.Namespace) -> None:
         self.args = args
-        self.samples: dict[tuple[Run, bool, int | None], list[Figures]] = {}
+        self.samples: dict[tuple[Run, bool, int | None, int], list[Figures]] = {}
 
     def folder(self, model: str) -> Path:
         folder: Path = self.args.models / model
@@ -88,13 +95,16 @@ class Bench:
     def measure(self, row: Row) -> dict[str, Figures]:
         """Medians. The contenders take turns, and rows share the runs that they have in common."""
         runs = row.ours + row.peers
-        samples = {run: self.samples.setdefault((run, row.cold, row.leave), []) for run in runs}
+        samples = {
+            run: self.samples.setdefault((run, row.cold, row.leave, row.fresh_bytes(run)), [])
+            for run in runs
+        }
         for run in runs:
             for model in run.models().values():
                 self.folder(model)
         with machine.squeezed(row.leave):
             for run in runs * self.args.repeats:
-                if len(samples[run]) == self.args.repeats:
+                if len(samples[run]) == self.args.repeats or is_far_behind(run, row, samples):
                     continue
                 figures = self.run_once(run, row)
                 if not row.cold and figures.get("disk_read_bytes", 0) > WARM_BYTES:
