@@ -19,8 +19,10 @@ int main(int argc, char** argv) {
   std::vector<double> seconds(1001);
   for (double& each : seconds) {
     const double start = MPI_Wtime();
-    MPI_Allgather(own.data(), kBytes, MPI_BYTE, all.data(), kBytes, MPI_BYTE, MPI_COMM_WORLD);
-    each = MPI_Wtime() - start;
+    // Ranks that are out of phase wait in every other call, so two calls are timed together.
+    for (int call = 0; call < 2; ++call)
+      MPI_Allgather(own.data(), kBytes, MPI_BYTE, all.data(), kBytes, MPI_BYTE, MPI_COMM_WORLD);
+    each = (MPI_Wtime() - start) / 2;
   }
   std::sort(seconds.begin(), seconds.end());
   if (rank == 0) std::printf("%.1f\n", seconds[seconds.size() / 2] * 1e6);
