@@ -28,9 +28,11 @@ def main() -> None:
         axes.set_title(group, loc="left", fontsize=10, fontweight="bold")
         axes.tick_params(labelsize=8)
         axes.spines[["top", "right", "left"]].set_visible(False)
-    highest = max(max(rows.values()) for rows in ratios.values())
+    lowest, *_, highest = sorted(ratio for rows in ratios.values() for ratio in rows.values())
     panels[-1].set_xscale("log", base=2)
-    panels[-1].set(xlim=(0.35, 1.6 * highest), xlabel="The best peer's time over bigtorch's")
+    panels[-1].set(
+        xlim=(lowest / 1.8, 1.8 * highest), xlabel="The best peer's time over bigtorch's"
+    )
     panels[-1].xaxis.set_major_formatter(ticker.StrMethodFormatter("{x:g}x"))
     figure.savefig(sys.argv[2], dpi=100)
 
