@@ -1,6 +1,7 @@
 #include "exported/copy_state.h"
 
 #include "bigtorch/detail/core/origin.h"
+#include "bigtorch/detail/core/storage.h"
 #include "bigtorch/detail/weight/hollow.h"
 
 namespace bigtorch::detail {
@@ -67,8 +68,7 @@ at::Tensor StateCopier::copy_with_storage(const at::Tensor& tensor, c10::Device 
   const c10::Storage& storage = tensor.storage();
   c10::Storage& copy = storages_[storage.unsafeGetStorageImpl()];
   if (!copy) {
-    const at::Tensor bytes =
-        view_of(storage, at::kByte, {static_cast<std::int64_t>(storage.nbytes())});
+    const at::Tensor bytes = view_of(storage, at::kByte, {size_of(storage)});
     copy = bytes.to(device, at::kByte, /*non_blocking=*/false, /*copy=*/true).storage();
   }
   return view_like(tensor, copy);

@@ -1,8 +1,8 @@
 #include "weight/quantizer.h"
 
+#include "bigtorch/detail/core/strings.h"
 #include "bigtorch/detail/weight/packed.h"
 #include "bigtorch/detail/weight/quantize.h"
-#include "core/lower_case.h"
 #include "kernels/layouts.h"
 #include "kernels/quantize.h"
 

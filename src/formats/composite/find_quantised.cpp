@@ -6,7 +6,7 @@
 #include <unordered_map>
 
 #include "bigtorch/detail/core/names.h"
-#include "core/lower_case.h"
+#include "bigtorch/detail/core/strings.h"
 #include "formats/composite/composite.h"
 
 namespace bigtorch::detail {

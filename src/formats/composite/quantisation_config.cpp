@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <limits>
 
+#include "bigtorch/detail/core/strings.h"
 #include "bigtorch/util/text_file.h"
-#include "core/lower_case.h"
 #include "formats/json/json.h"
 
 namespace bigtorch::detail {

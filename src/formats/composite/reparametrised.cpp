@@ -101,8 +101,8 @@ bool is_weight_norm(const CompositeWeight& weight, const std::set<std::string_vi
 /// The keys of weight_norm's direction and length, in the spelling that `weight` does not have.
 std::array<std::string, 2> other_spelling(const CompositeWeight& weight) {
   if (weight.scheme != kWeightNorm) return {weight.name + "_v", weight.name + "_g"};
-  const std::string list = child_name(std::string(parent_name(weight.name)),
-                                      text("parametrizations.", last_component(weight.name)));
+  const std::string list =
+      key_beside(weight.name, text("parametrizations.", last_component(weight.name)));
   return {list + ".original1", list + ".original0"};
 }
 

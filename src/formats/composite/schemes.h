@@ -11,11 +11,6 @@
 
 namespace bigtorch::detail {
 
-/// The key of a tensor in the same module as `key`.
-[[nodiscard]] inline std::string key_beside(const std::string& key, const std::string& own_name) {
-  return child_name(std::string(parent_name(key)), own_name);
-}
-
 /// Says why a weight stays as codes, though nothing shows that its file is damaged.
 struct Undecodable : std::runtime_error {
   using std::runtime_error::runtime_error;

@@ -19,6 +19,11 @@ namespace bigtorch::detail {
   return name.substr(0, dot == std::string_view::npos ? 0 : dot);
 }
 
+/// The key of a tensor in the same module as `key`.
+[[nodiscard]] inline std::string key_beside(const std::string& key, const std::string& own_name) {
+  return child_name(std::string(parent_name(key)), own_name);
+}
+
 [[nodiscard]] inline std::string_view last_component(std::string_view name) {
   return name.substr(name.rfind('.') + 1);
 }

@@ -20,6 +20,12 @@ namespace bigtorch::detail {
   return result;
 }
 
+[[nodiscard]] inline std::string lower_case(std::string_view text) {
+  std::string result(text);
+  for (char& c : result) c = static_cast<char>(std::tolower(static_cast<unsigned char>(c)));
+  return result;
+}
+
 /// Zero for an unknown unit.
 [[nodiscard]] inline double bytes_in_unit(const std::string& unit) {
   if (unit.empty() || unit == "B") return 1;
