@@ -125,14 +125,12 @@ Json t5_requests(const fs::path& programs) {
   return result;
 }
 
-/// granite at half its size, with the experts that follow use and then with those that it began
-/// with.
-Json experts(const fs::path& programs) {
+/// granite, with the experts that follow use and then with those that it began with.
+Json experts(const fs::path& programs, const std::string& text, std::int64_t budget) {
   const char* id = "ibm-granite/granite-3.1-1b-a400m-instruct";
-  const generate::Tokens prompt = generate::open_model(id).tokenizer().encode(
-      "The history of the printing press begins in Mainz, where");
+  const generate::Tokens prompt = generate::open_model(id).tokenizer().encode(text);
   constexpr int kTokens = 64;
-  LoadOptions options{.max_memory = {{"cpu", "1335MB"}}};
+  LoadOptions options{.max_memory = {{"cpu", budget}}};
   Json result;
   for (const char* name : {"following_use", "fixed_set"}) {
     generate::Stopwatch watch;
@@ -178,15 +176,19 @@ Json shared_reads(const fs::path& folder) {
 int main(int argc, char** argv) {
   std::string task;
   std::string path;
+  std::string prompt;
+  std::int64_t budget = 0;
+  const std::map<std::string, std::function<pools::Json(const std::filesystem::path&)>> tasks{
+      {"three", pools::three_models},
+      {"t5", pools::t5_requests},
+      {"experts", [&](const auto& programs) { return pools::experts(programs, prompt, budget); }},
+      {"threads", pools::shared_reads}};
   return terminal::run_program("bigtorch-bench-pools", argc, argv, [&](CLI::App& app) {
-    static const std::map<std::string, pools::Json (*)(const std::filesystem::path&)> tasks{
-        {"three", pools::three_models},
-        {"t5", pools::t5_requests},
-        {"experts", pools::experts},
-        {"threads", pools::shared_reads}};
     app.add_option("task", task)->required()->check(CLI::IsMember(tasks));
     app.add_option("path", path, "The folder of the programs, or for threads that of a model")
         ->required();
+    app.add_option("prompt", prompt, "For experts");
+    app.add_option("budget", budget, "For experts, in bytes");
     app.callback([&] { std::cout << tasks.at(task)(path).dump() << '\n'; });
   });
 }

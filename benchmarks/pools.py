@@ -9,7 +9,7 @@ from huggingface_hub import snapshot_download
 
 import machine
 from make_models import made
-from rows import EXPORTER, GRANITE_BYTES, SPARE_RAM
+from rows import EXPORTER, GRANITE_BUDGET, SENTENCE, SPARE_RAM
 
 HERE = Path(__file__).parent
 PROGRAMS = {
@@ -46,9 +46,9 @@ def main() -> None:
         if task != "experts":
             show(task, bench, task, made(args.models / "llama") if task == "threads" else programs)
             continue
-        with machine.squeezed(GRANITE_BYTES // 2 + SPARE_RAM):
+        with machine.squeezed(GRANITE_BUDGET + SPARE_RAM):
             machine.evict(download(PROGRAMS["granite"]))
-            show(task, bench, task, programs)
+            show(task, bench, task, programs, SENTENCE, str(GRANITE_BUDGET))
 
 
 if __name__ == "__main__":

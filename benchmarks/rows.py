@@ -11,7 +11,7 @@ SIZES = {"llama": 4_155_000_000, "smollm2": 269_000_000, "deep": 391_000_000}
 QUANTISED_SIZES = {"Q8_0": 2_208_000_000, "Q4_K_M": 1_255_000_000}
 LARGE_BYTES = 16_100_000_000
 CHAT_BYTES = 3_423_000_000
-GRANITE_BYTES = 2_670_000_000
+GRANITE_BUDGET = 2_670_000_000 // 2
 SPARE_RAM = 800_000_000
 PYTHON = ("transformers", "accelerate")
 EXPORTER = "../python/bigtorch_export.py"
@@ -112,7 +112,7 @@ def squeezed_rows() -> Iterator[Row]:
         peers = [llama_cpp(f"llama-{kind}", 0, 3, fits=False)]
         title = f"{kind}, half in budget"
         yield Row(title, "s_per_token", ours, peers, cold=True, leave=(size + SPARE_RAM) // 2)
-    budget = GRANITE_BYTES // 2
+    budget = GRANITE_BUDGET
     flags = f"--prompt {shlex.quote(SENTENCE)} --max-new-tokens 48 --max-memory cpu={budget}"
     ours = [exported("bigtorch", "granite", flags)]
     peers = generators("granite", flags, "transformers")
