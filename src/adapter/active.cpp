@@ -24,16 +24,14 @@ const ActiveAdapters::Index& ActiveAdapters::make_index() {
       Aliases aliases = aliases_of(weight);
       aliases.views.push_back(weight);
       for (const at::Tensor& view : aliases.views) {
-        index.handles.try_emplace(view.unsafeGetTensorImpl(), weak_tensor(view),
-                                  view.storage().getWeakStorageImpl());
+        index.handles.emplace(view.unsafeGetTensorImpl(),
+                              std::pair(weak_tensor(view), view.storage().getWeakStorageImpl()));
       }
       aliases.old_memory.push_back(weight);
       for (const at::Tensor& copy : aliases.old_memory) {
-        index.places.emplace(
-            copy.storage().unsafeGetStorageImpl(),
-            TargetPlace{&use, &target, copy.storage().getWeakStorageImpl(), copy.scalar_type(),
-                        Shape(copy.sizes()), Shape(copy.strides()), copy.storage_offset(),
-                        byte_range(copy)});
+        index.places[copy.storage().unsafeGetStorageImpl()].push_back(TargetPlace{
+            &use, &target, copy.storage().getWeakStorageImpl(), copy.scalar_type(),
+            Shape(copy.sizes()), Shape(copy.strides()), copy.storage_offset(), byte_range(copy)});
       }
     }
   }
@@ -52,10 +50,12 @@ TargetPlaces ActiveAdapters::find(const at::Tensor& tensor) {
       handle != index->handles.end() && handle->second.second._unsafe_get_target() != storage) {
     index = &make_index();
   }
-  for (auto [place, last] = index->places.equal_range(storage); place != last; ++place) {
-    const auto [begin, end] = byte_range(tensor);
-    if (std::max(begin, place->second.bytes.first) < std::min(end, place->second.bytes.second))
-      found.push_back(&place->second);
+  const auto places = index->places.find(storage);
+  if (places == index->places.end()) return found;
+  const auto [begin, end] = byte_range(tensor);
+  for (const TargetPlace& place : places->second) {
+    if (std::max(begin, place.bytes.first) < std::min(end, place.bytes.second))
+      found.push_back(&place);
   }
   return found;
 }

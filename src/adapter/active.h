@@ -6,10 +6,11 @@
 // intercepted, and each op's tensors are looked up by their storage. The model is not changed at
 // all, which is why other threads get its exact results at its full speed.
 
+#include <c10/util/flat_hash_map.h>
+
 #include <atomic>
 #include <list>
 #include <mutex>
-#include <unordered_map>
 #include <vector>
 
 #include "adapter/state.h"
@@ -53,10 +54,12 @@ class ActiveAdapters : public OpContext {
   [[nodiscard]] TargetPlaces find(const at::Tensor& tensor);
 
  private:
+  /// Each tensor of each op is looked up here, when the weights have just emptied the caches. In
+  /// flat maps that takes one read of memory.
   struct Index {
-    std::unordered_multimap<const c10::StorageImpl*, TargetPlace> places;
+    ska::flat_hash_map<const c10::StorageImpl*, std::vector<TargetPlace>> places;
     /// The storage that each weight, and each view that follows one, had when this was made.
-    std::unordered_map<const c10::TensorImpl*, std::pair<WeakTensor, WeakStorage>> handles;
+    ska::flat_hash_map<const c10::TensorImpl*, std::pair<WeakTensor, WeakStorage>> handles;
   };
 
   /// Notes where the weights are now.

@@ -44,11 +44,8 @@ at::Tensor view_of_replacement(const Call& call, const AdaptedArgument& argument
 
 void run_adapted(Call& call, const std::optional<Product>& product, WeightUse use,
                  const AdaptedArguments& arguments, c10::function_ref<void()> run_base) {
-  if (product && arguments.size() == 1 && suits_few_rows(call, *product, *arguments[0].place)) {
-    run_base();
-    call[0] = add_to_few_rows(call[0].toTensor(), *product, *arguments[0].place);
-    return;
-  }
+  if (product && arguments.size() == 1 && suits_few_rows(call, *product, *arguments[0].place))
+    return run_on_few_rows(call, *product, *arguments[0].place, run_base);
   std::optional<LoraTerm> term;
   for (const auto& [view, place] : arguments) {
     const AdapterTarget& target = *place->target;

@@ -3,11 +3,14 @@
 #include <ATen/autocast_mode.h>
 #include <ATen/ops/dropout.h>
 
+#include <algorithm>
 #include <array>
+#include <functional>
+#include <vector>
 
 #include "bigtorch/detail/core/invariant.h"
 #include "kernels/low_rank.h"
-#include "weight/cpu_kernels.h"
+#include "weight/threads.h"
 
 namespace bigtorch::detail {
 namespace {
@@ -152,21 +155,29 @@ bool suits_few_rows(const Call& call, const Product& product, const TargetPlace&
          !(trains && c10::GradMode::is_enabled()) && !at::autocast::is_autocast_enabled(at::kCPU);
 }
 
-at::Tensor add_to_few_rows(const at::Tensor& result, const Product& product,
-                           const TargetPlace& place) {
+void run_on_few_rows(Call& call, const Product& product, const TargetPlace& place,
+                     c10::function_ref<void()> run_base) {
   const AdapterTarget& target = *place.target;
   const kernels::LowRank factors{target.a.const_data_ptr<float>(), target.b.const_data_ptr<float>(),
                                  target.a.size(1), target.a.size(0), target.b.size(0)};
   const double scale = target.scale * place.use->strength * product.alpha.toDouble();
-  at::Tensor sum = result.contiguous();
+  const auto* input = product.left.const_data_ptr<float>();
   const std::int64_t rows = product.left.numel() / factors.inputs;
-  check_invariant(sum.numel() == rows * factors.outputs, "a product has a row for each input row");
-  for (std::int64_t row = 0; row < rows; ++row) {
-    kernels::add_low_rank(factors, static_cast<float>(scale),
-                          product.left.const_data_ptr<float>() + row * factors.inputs,
-                          sum.data_ptr<float>() + row * factors.outputs, on_torch_threads);
-  }
-  return sum;
+  std::vector<float> term(rows * factors.outputs);
+  const auto compute_term = [&] {
+    for (std::int64_t row = 0; row < rows; ++row) {
+      kernels::multiply(factors, static_cast<float>(scale), input + row * factors.inputs,
+                        term.data() + row * factors.outputs);
+    }
+  };
+  SideJob job(compute_term);
+  run_base();
+  job.run_once();
+  const at::Tensor result = call[0].toTensor().contiguous();
+  check_invariant(result.numel() == std::ssize(term), "a product has a row for each input row");
+  auto* sums = result.data_ptr<float>();
+  std::transform(term.begin(), term.end(), sums, sums, std::plus());
+  call[0] = result;
 }
 
 }  // namespace bigtorch::detail

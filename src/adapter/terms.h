@@ -26,13 +26,13 @@ struct LoraTerm {
                                                 const std::optional<Product>& product,
                                                 const at::Tensor& view, const TargetPlace& place);
 
-/// Whether add_to_few_rows can serve this product: a few rows of fp32 on the CPU meet the whole
+/// Whether run_on_few_rows can serve this product: a few rows of fp32 on the CPU meet the whole
 /// weight, as in decoding, and no gradient is recorded.
 [[nodiscard]] bool suits_few_rows(const Call& call, const Product& product,
                                   const TargetPlace& place);
 
-/// The product's result with the adapter's term. It may be `result` itself.
-[[nodiscard]] at::Tensor add_to_few_rows(const at::Tensor& result, const Product& product,
-                                         const TargetPlace& place);
+/// Runs the base's product, and adds the adapter's term to its result.
+void run_on_few_rows(Call& call, const Product& product, const TargetPlace& place,
+                     c10::function_ref<void()> run_base);
 
 }  // namespace bigtorch::detail

@@ -5,6 +5,8 @@
 
 #include <vector>
 
+#include "kernels/cpu.h"
+
 HWY_BEFORE_NAMESPACE();
 namespace bigtorch::detail::kernels {
 namespace {
@@ -32,28 +34,21 @@ HWY_INLINE float thin_dot(const float* left, const float* right, std::int64_t co
   return sum;
 }
 
-/// Adds scale × matrix × vector to `output`.
-void add_thin_product(const float* matrix, std::int64_t rows, std::int64_t length, float scale,
-                      const float* vector, float* output, ParallelFor parallel) {
-  // Below this, waking another thread takes longer than its help saves.
-  constexpr std::int64_t kFewValues = 16384;
-  parallel(rows, rows * length < kFewValues ? rows : (rows + 1) / 2,
-           [=](std::int64_t begin, std::int64_t end) {
-             for (std::int64_t at = 0; at < kBytesAhead; at += 64)
-               hwy::Prefetch(matrix + begin * length + at / sizeof(float));
-             for (std::int64_t row = begin; row < end; ++row)
-               output[row] += scale * thin_dot(matrix + row * length, vector, length);
-           });
+void start_fetching(const float* matrix) {
+  for (std::int64_t at = 0; at < kBytesAhead; at += 64) hwy::Prefetch(matrix + at / sizeof(float));
 }
 
 }  // namespace
 
-void add_low_rank(const LowRank& factors, float scale, const float* input, float* output,
-                  ParallelFor parallel) {
+void multiply(const LowRank& factors, float scale, const float* input, float* output) {
   const auto [a, b, inputs, rank, outputs] = factors;
+  start_fetching(a);
+  start_fetching(b);
   std::vector<float> hidden(rank);
-  add_thin_product(a, rank, inputs, 1, input, hidden.data(), parallel);
-  add_thin_product(b, outputs, rank, scale, hidden.data(), output, parallel);
+  for (std::int64_t row = 0; row < rank; ++row)
+    hidden[row] = thin_dot(a + row * inputs, input, inputs);
+  for (std::int64_t row = 0; row < outputs; ++row)
+    output[row] = scale * thin_dot(b + row * rank, hidden.data(), rank);
 }
 
 }  // namespace bigtorch::detail::kernels

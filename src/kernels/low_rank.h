@@ -2,8 +2,6 @@
 
 #include <cstdint>
 
-#include "kernels/cpu.h"
-
 namespace bigtorch::detail::kernels {
 
 /// Two contiguous matrices: `a` is [rank, inputs] and `b` is [outputs, rank].
@@ -15,9 +13,8 @@ struct LowRank {
   std::int64_t outputs;
 };
 
-/// Adds scale × b × a × input to `output`. For thin factors, the calls to LibTorch's own products
-/// would take longer than the arithmetic.
-void add_low_rank(const LowRank& factors, float scale, const float* input, float* output,
-                  ParallelFor parallel);
+/// Writes scale × b × a × input. For thin factors, the calls to LibTorch's own products would take
+/// longer than the arithmetic.
+void multiply(const LowRank& factors, float scale, const float* input, float* output);
 
 }  // namespace bigtorch::detail::kernels
