@@ -51,7 +51,9 @@ class LazyTensor {
   LazyTensor(at::ScalarType dtype, detail::Piece piece) : dtype_(dtype), sizes_(piece.sizes) {
     if (piece.strides.empty()) piece.strides = detail::dense_strides(sizes_);
     piece.start_index.assign(sizes_.size(), 0);
-    if (nbytes() > 0) pieces_.push_back(std::move(piece));
+    const auto pieces = std::make_shared<std::vector<detail::Piece>>();
+    if (nbytes() > 0) pieces->push_back(std::move(piece));
+    pieces_ = pieces;
   }
 
   /// Refers to the tensor's data without copying it.
@@ -68,7 +70,10 @@ class LazyTensor {
   /// stored size.
   [[nodiscard]] std::int64_t nbytes() const { return detail::byte_size(sizes_, dtype_); }
   /// For the library's own use.
-  [[nodiscard]] const std::vector<detail::Piece>& pieces() const { return pieces_; }
+  [[nodiscard]] const std::vector<detail::Piece>& pieces() const {
+    static const std::vector<detail::Piece> none;
+    return pieces_ ? *pieces_ : none;
+  }
 
   /// Reads the values into a contiguous CPU tensor. Throws if a finite value overflows `dtype`.
   [[nodiscard]] BIGTORCH_API at::Tensor read(
@@ -81,14 +86,16 @@ class LazyTensor {
       detail::fail("cannot take ", length, " from ", start, " along dimension ", dim, " of shape ",
                    sizes());
     }
+    if (length == sizes_[axis]) return *this;
     LazyTensor result(sizes_, dtype_);
     result.sizes_[axis] = length;
-    for (const auto& piece : pieces_) {
+    auto& parts = result.own_pieces();
+    for (const auto& piece : pieces()) {
       const std::int64_t first = std::max(start, piece.start_index[axis]);
       const std::int64_t end =
           std::min(start + length, piece.start_index[axis] + piece.sizes[axis]);
       if (first >= end) continue;
-      auto& part = result.pieces_.emplace_back(piece);
+      auto& part = parts.emplace_back(piece);
       part.narrow(axis, first - piece.start_index[axis], end - first, dtype_);
       part.start_index[axis] -= start;
     }
@@ -101,7 +108,7 @@ class LazyTensor {
     const std::size_t b = wrap(dim1, sizes_.size());
     LazyTensor result = *this;
     std::swap(result.sizes_[a], result.sizes_[b]);
-    for (auto& piece : result.pieces_) {
+    for (auto& piece : result.own_pieces()) {
       for (auto* shape : {&piece.sizes, &piece.strides, &piece.start_index}) {
         std::swap((*shape)[a], (*shape)[b]);
       }
@@ -114,7 +121,7 @@ class LazyTensor {
     const std::size_t axis = wrap(dim, sizes_.size() + 1);
     LazyTensor result = *this;
     result.sizes_.insert(result.sizes_.begin() + axis, 1);
-    for (auto& piece : result.pieces_) {
+    for (auto& piece : result.own_pieces()) {
       piece.sizes.insert(piece.sizes.begin() + axis, 1);
       piece.strides.insert(piece.strides.begin() + axis, 1);
       piece.start_index.insert(piece.start_index.begin() + axis, 0);
@@ -127,7 +134,8 @@ class LazyTensor {
     const std::int64_t inner = sizes_[wrap(1, sizes_.size())];
     LazyTensor result(detail::Shape(sizes_.begin() + 1, sizes_.end()), dtype_);
     result.sizes_[0] *= sizes_[0];
-    for (detail::Piece piece : pieces_) {
+    auto& merged = result.own_pieces();
+    for (detail::Piece piece : pieces()) {
       const bool even = piece.sizes[1] == inner && piece.strides[0] == inner * piece.strides[1];
       const std::int64_t count = even ? 1 : piece.sizes[0];
       const std::int64_t step = piece.strides[0] * dtype_byte_size(dtype_);
@@ -136,7 +144,7 @@ class LazyTensor {
       for (auto* shape : {&piece.sizes, &piece.strides, &piece.start_index})
         shape->erase(shape->begin());
       for (std::int64_t i = 0; i < count; ++i, piece.offset += step, piece.start_index[0] += inner)
-        result.pieces_.push_back(piece);
+        merged.push_back(piece);
     }
     return result;
   }
@@ -147,6 +155,7 @@ class LazyTensor {
     const std::size_t axis = wrap(dim, parts[0].sizes_.size());
     LazyTensor result(parts[0].sizes_, parts[0].dtype_);
     result.sizes_[axis] = 0;
+    auto& joined = result.own_pieces();
     for (const auto& part : parts) {
       detail::Shape others = part.sizes_;
       if (axis < others.size()) others[axis] = result.sizes_[axis];
@@ -154,8 +163,8 @@ class LazyTensor {
         detail::fail("cannot join ", dtype_name(part.dtype_), part.sizes(), " to ",
                      dtype_name(result.dtype_), parts[0].sizes(), " along dimension ", dim);
       }
-      for (const auto& piece : part.pieces_) {
-        result.pieces_.emplace_back(piece).start_index[axis] += result.sizes_[axis];
+      for (const auto& piece : part.pieces()) {
+        joined.emplace_back(piece).start_index[axis] += result.sizes_[axis];
       }
       result.sizes_[axis] += part.sizes_[axis];
     }
@@ -166,13 +175,13 @@ class LazyTensor {
   [[nodiscard]] static LazyTensor from_pieces(at::ScalarType dtype, detail::Shape sizes,
                                               std::vector<detail::Piece> pieces) {
     LazyTensor result(std::move(sizes), dtype);
-    result.pieces_ = std::move(pieces);
+    result.own_pieces() = std::move(pieces);
     return result;
   }
 
   /// For the library's own use: records that this tensor is only a part of some weight.
   void mark_as(const detail::CompositePart& part) {
-    for (auto& piece : pieces_) {
+    for (auto& piece : own_pieces()) {
       if (!piece.part.weight) piece.part = part;
     }
   }
@@ -180,8 +189,8 @@ class LazyTensor {
   /// For the library's own use: the one run of a file that holds this tensor just as memory would,
   /// or null.
   [[nodiscard]] const detail::Piece* verbatim() const {
-    if (pieces_.size() != 1) return nullptr;
-    const detail::Piece& piece = pieces_[0];
+    if (pieces().size() != 1) return nullptr;
+    const detail::Piece& piece = pieces()[0];
     const bool plain =
         piece.file && !piece.big_endian && detail::is_dense(piece.sizes, piece.strides);
     return plain ? &piece : nullptr;
@@ -189,8 +198,8 @@ class LazyTensor {
 
   /// The tensor in memory that this one refers to, or an undefined one.
   [[nodiscard]] at::Tensor in_memory() const {
-    if (pieces_.size() != 1 || pieces_[0].file) return {};
-    return pieces_[0].view_of_memory();
+    if (pieces().size() != 1 || pieces()[0].file) return {};
+    return pieces()[0].view_of_memory();
   }
 
   /// Whether both are the very same stored bytes.
@@ -200,12 +209,18 @@ class LazyTensor {
              a.strides == b.strides && a.start_index == b.start_index;
     };
     return dtype_ == other.dtype_ && sizes_ == other.sizes_ &&
-           std::equal(pieces_.begin(), pieces_.end(), other.pieces_.begin(), other.pieces_.end(),
-                      same);
+           std::ranges::equal(pieces(), other.pieces(), same);
   }
 
  private:
   LazyTensor(detail::Shape sizes, at::ScalarType dtype) : dtype_(dtype), sizes_(std::move(sizes)) {}
+
+  /// Stops sharing the pieces, so that the caller may change them.
+  std::vector<detail::Piece>& own_pieces() {
+    const auto own = std::make_shared<std::vector<detail::Piece>>(pieces());
+    pieces_ = own;
+    return *own;
+  }
 
   static detail::Piece piece_of(const at::Tensor& tensor) {
     if (tensor.is_conj() || tensor.is_neg()) return piece_of(tensor.resolve_conj().resolve_neg());
@@ -224,7 +239,8 @@ class LazyTensor {
 
   at::ScalarType dtype_;
   detail::Shape sizes_;
-  std::vector<detail::Piece> pieces_;
+  /// Copies share these, since a load keeps several of each tensor.
+  std::shared_ptr<const std::vector<detail::Piece>> pieces_;
 };
 
 /// Tensors that have not been read, by name.

@@ -9,22 +9,31 @@
 
 namespace bigtorch::detail {
 
+/// The records of a weight that can move take more memory than this.
+inline constexpr std::int64_t kTinyBytes = 512;
+
 /// Small weights cost more to intercept than to keep, so they stay ordinary tensors if together
 /// they are a small part of the model and of its budgets. Failing that, the vectors among them may.
-inline void leave_out_small(Costs& resident, const ModuleTree& tree, std::int64_t limit) {
-  for (const bool only_vectors : {false, true}) {
-    const auto is_small = [&](const WeightCost& cost) {
-      return cost.bytes <= kSmallBytes && cost.use != Use::kExpert && !cost.shares &&
-             (!only_vectors || tree[cost.node].sizes.size() < 2);
-    };
-    if (bytes_where(resident, is_small) > limit) continue;
-    std::erase_if(resident, is_small);
-    return;
-  }
+/// Tiny ones always do, unless other models may need their room.
+inline void leave_out_small(Costs& resident, const ModuleTree& tree, std::int64_t limit,
+                            bool shares_pool) {
+  const auto is_small = [](const WeightCost& cost) {
+    return cost.bytes <= kSmallBytes && cost.use != Use::kExpert && !cost.shares;
+  };
+  const auto is_vector = [&](const WeightCost& cost) {
+    return is_small(cost) && tree[cost.node].sizes.size() < 2;
+  };
+  const bool all = bytes_where(resident, is_small) <= limit;
+  const bool vectors = bytes_where(resident, is_vector) <= limit;
+  std::erase_if(resident, [&](const WeightCost& cost) {
+    return is_small(cost) &&
+           (all || (vectors && is_vector(cost)) || (!shares_pool && cost.bytes <= kTinyBytes));
+  });
 }
 
-/// For the "auto" strategy. `free_to_move` are the weights that can be read again. In a shared pool
-/// they are all put on disk, since the room that they start in is only known once the model joins.
+/// For the "auto" strategy. `free_to_move` are the weights that can be read again, in the order
+/// of their nodes. In a shared pool they are all put on disk, since the room that they start in is
+/// only known once the model joins.
 inline void make_movable(Residency& plan, const ModuleTree& tree, Costs free_to_move,
                          bool shares_pool) {
   std::vector<bool> is_movable(tree.size());
@@ -36,9 +45,10 @@ inline void make_movable(Residency& plan, const ModuleTree& tree, Costs free_to_
     return plan.placement[cost.node] != cost.device || tree[cost.node].is_buffer() ||
            (cost.device.is_accelerator() && is_recurrent(tree, cost.node));
   });
-  leave_out_small(free_to_move, tree, limit);
-  plan.streamed.insert(plan.streamed.end(), free_to_move.begin(), free_to_move.end());
-  std::ranges::sort(plan.streamed, {}, &WeightCost::node);
+  leave_out_small(free_to_move, tree, limit, shares_pool);
+  const auto added =
+      plan.streamed.insert(plan.streamed.end(), free_to_move.begin(), free_to_move.end());
+  std::ranges::inplace_merge(plan.streamed, added, {}, &WeightCost::node);
 
   for (auto& [device, layout] : plan.layouts) {
     if (!plan.budgets.contains(device)) continue;

@@ -90,9 +90,10 @@ class ResidencyPlanner {
   /// The weights that can be dropped and read again, each with the device that computes with it.
   [[nodiscard]] Costs free_to_move(const Residency& plan) const {
     Costs result;
-    for (const int owner : tree_.owners()) {
+    for (const WeightCost& on_main : costs(plan.main)) {
+      const int owner = on_main.node;
       const Placement& place = plan.placement[owner];
-      const WeightCost each = cost(owner, place.is_accelerator() ? place : plan.main);
+      const WeightCost each = place.is_accelerator() ? cost(owner, place) : on_main;
       const bool has_file = weights_[owner].in_file || place.is_disk() ||
                             (request_.shares_pool && request_.can_spill);
       const bool has_window = request_.shares_pool || each.device == plan.main;
@@ -120,10 +121,12 @@ class ResidencyPlanner {
     return cost;
   }
 
-  [[nodiscard]] Costs costs(Placement main) const {
-    Costs result;
-    for (const int owner : tree_.owners()) result.push_back(cost(owner, main));
-    return result;
+  [[nodiscard]] const Costs& costs(Placement main) const {
+    const auto [known, is_new] = costs_.try_emplace(main);
+    if (!is_new) return known->second;
+    known->second.reserve(tree_.size());
+    for (const int owner : tree_.owners()) known->second.push_back(cost(owner, main));
+    return known->second;
   }
 
   void note_buffers_for(int owner) {
@@ -295,6 +298,8 @@ class ResidencyPlanner {
   const std::vector<PendingWeight>& weights_;
   PlanRequest request_;
   MaxMemory budgets_;
+  /// Those of all weights, by the main device that was asked about.
+  mutable std::map<Placement, Costs> costs_;
   std::int64_t staging_ = staging_each();
   /// Whether some weight is cast or rearranged on its way in.
   bool stages_ = false;

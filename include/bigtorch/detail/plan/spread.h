@@ -7,6 +7,7 @@
 // resident layers' compute.
 
 #include <algorithm>
+#include <map>
 #include <unordered_map>
 #include <vector>
 
@@ -30,9 +31,15 @@ template <class Item, class Test>
 /// Moves the items that pass `test` from one list to the other.
 template <class Item, class Test>
 void move_where(std::vector<Item>& from, std::vector<Item>& to, const Test& test) {
-  std::vector<Item> rest;
-  for (const Item& item : from) (test(item) ? to : rest).push_back(item);
-  from = std::move(rest);
+  auto kept = from.begin();
+  for (const Item& item : from) {
+    if (test(item)) {
+      to.push_back(item);
+    } else {
+      *kept++ = item;
+    }
+  }
+  from.erase(kept, from.end());
 }
 
 /// The same for as many of them as `room` allows, evenly spaced. It lowers `room` by their bytes.
@@ -72,14 +79,23 @@ void move_evenly(std::vector<Item>& from, std::vector<Item>& to, std::int64_t& r
   return taken;
 }
 
+/// The bytes of the weights that pass `test`, by their need.
+template <class Test>
+[[nodiscard]] std::map<std::int64_t, std::int64_t> bytes_by_need(const Costs& costs,
+                                                                 const Test& test) {
+  std::map<std::int64_t, std::int64_t> bytes;
+  for (const WeightCost& cost : costs) {
+    if (test(cost)) bytes[cost.need] += cost.bytes;
+  }
+  return bytes;
+}
+
 /// The need below which half of the bytes read in each pass lie.
-[[nodiscard]] inline std::int64_t typical_need(Costs costs) {
-  std::erase_if(costs, [](const WeightCost& cost) { return cost.use == Use::kLookup; });
-  std::sort(costs.begin(), costs.end(),
-            [](const WeightCost& a, const WeightCost& b) { return a.need < b.need; });
-  std::int64_t left = total_bytes(costs) / 2;
-  for (const auto& cost : costs) {
-    if ((left -= cost.bytes) <= 0) return cost.need;
+[[nodiscard]] inline std::int64_t typical_need(const Costs& costs) {
+  const auto is_read = [](const WeightCost& cost) { return cost.use != Use::kLookup; };
+  std::int64_t left = bytes_where(costs, is_read) / 2;
+  for (const auto& [need, bytes] : bytes_by_need(costs, is_read)) {
+    if ((left -= bytes) <= 0) return need;
   }
   return 0;
 }
@@ -130,29 +146,23 @@ struct WindowRange {
 /// Takes out the outliers, such as an output head, that are cheaper to keep than to make room for
 /// in the window.
 [[nodiscard]] inline Costs take_outliers(Costs& costs, std::int64_t room, std::int64_t min_window) {
+  const auto may_keep = [&](const WeightCost& cost) { return !cost.by_row && cost.need <= room; };
   std::int64_t floor = min_window;
-  Costs dense;
   for (const auto& cost : costs) {
-    const bool may_keep = !cost.by_row && cost.need <= room;
-    if (may_keep) dense.push_back(cost);
-    if (!may_keep) floor = std::max(floor, cost.need <= room ? cost.need : cost.least);
+    if (!may_keep(cost)) floor = std::max(floor, cost.need <= room ? cost.need : cost.least);
   }
-  std::sort(dense.begin(), dense.end(),
-            [](const WeightCost& a, const WeightCost& b) { return a.need < b.need; });
   // Keeping all of them is best. Otherwise the cut is the lowest that fits, from the typical up.
   const std::int64_t typical = typical_need(costs);
-  std::int64_t kept = total_bytes(dense);
+  std::int64_t kept = bytes_where(costs, may_keep);
   std::int64_t cut = 0;
-  for (const auto& cost : dense) {
-    const bool may_stop = cut == 0 || (cut >= typical && cost.need > cut);
-    if (may_stop && kept + std::max(cut, floor) <= room) break;
-    kept -= cost.bytes;
-    cut = cost.need;
+  for (const auto& [need, bytes] : bytes_by_need(costs, may_keep)) {
+    if ((cut == 0 || cut >= typical) && kept + std::max(cut, floor) <= room) break;
+    kept -= bytes;
+    cut = need;
   }
   Costs outliers;
-  move_where(costs, outliers, [&](const WeightCost& cost) {
-    return !cost.by_row && cost.need > cut && cost.need <= room;
-  });
+  move_where(costs, outliers,
+             [&](const WeightCost& cost) { return may_keep(cost) && cost.need > cut; });
   return outliers;
 }
 
