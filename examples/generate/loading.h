@@ -43,6 +43,9 @@ inline bigtorch::LoadOptions load_options(const Arguments& arguments, const Mode
     options.compute_dtype = terminal::dtype_if_given(model.compute_dtype);
   } else if (on_any_rank(computes_in_fp32(files, budgets), arguments.ranks)) {
     options.compute_dtype = at::kFloat;
+  } else if (options.dtype == at::kBFloat16) {
+    // This selects the library's own products on a CPU.
+    options.compute_dtype = at::kBFloat16;
   }
   // A tensor that the model has no place for means that the config does not describe the weights.
   options.strict = true;

@@ -42,7 +42,8 @@ void decode(const ScaledRows& rows, float* out, ParallelFor parallel);
 [[nodiscard]] bool multiply(const ScaledRows& rows, const float* input, std::int64_t input_rows,
                             float* out, ParallelFor parallel);
 
-/// The same. A result does not depend on the input's other rows either.
+/// The same. A result does not depend on the input's other rows either. Where the types match, it
+/// may also leave many rows to LibTorch.
 [[nodiscard]] bool multiply(const HalfRows& rows, const float* input, std::int64_t input_rows,
                             float* out, ParallelFor parallel);
 

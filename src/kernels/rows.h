@@ -16,6 +16,8 @@ struct HalfRows {
   const std::uint16_t* data = nullptr;
   std::int64_t count = 0;
   std::int64_t length = 0;
+  /// Whether the input of a product was of the same type before it became fp32.
+  bool types_match = false;
 };
 
 /// Says which stored row each row of a weight is.

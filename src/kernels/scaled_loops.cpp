@@ -31,6 +31,7 @@ std::int64_t widen_vectors(const std::uint16_t* /*halves*/, std::int64_t /*count
   return 0;
 }
 #else
+constexpr int kMostLanes = 8;
 #include "kernels/vectors.inc"
 // Each uses those above it.
 #include "kernels/scaled_codes.inc"

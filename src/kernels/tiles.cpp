@@ -7,6 +7,7 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <cmath>
 #include <cstring>
 #include <type_traits>
@@ -15,7 +16,9 @@
 
 #include "kernels/buffer.h"
 
-#define HWY_DISABLED_TARGETS ~(HWY_AVX3 | HWY_AVX2 | HWY_SSE4 | HWY_NEON | HWY_EMU128 | HWY_SCALAR)
+// Bit 6 is HWY_AVX3_ZEN4, which multiplies pairs of bf16. Highway 1.0.3 lacks that name.
+#define HWY_DISABLED_TARGETS \
+  ~(1 << 6 | HWY_AVX3 | HWY_AVX2 | HWY_SSE4 | HWY_NEON | HWY_EMU128 | HWY_SCALAR)
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "kernels/tiles.cpp"
 #include <hwy/foreach_target.h>
@@ -32,6 +35,7 @@ bool multiply_tiles(const FloatRows& /*rows*/, const float* /*input*/, std::int6
   return false;
 }
 #else
+constexpr int kMostLanes = 16;
 #include "kernels/vectors.inc"
 // This uses the file above.
 #include "kernels/tiles.inc"
@@ -61,8 +65,9 @@ bool multiply(const FloatRows& rows, const float* input, std::int64_t input_rows
 bool multiply(const HalfRows& rows, const float* input, std::int64_t input_rows, float* out,
               ParallelFor parallel) {
   const auto* bytes = reinterpret_cast<const std::uint8_t*>(rows.data);
-  return multiply(FloatRows{rows.type, bytes, rows.count, rows.length, 2 * rows.length}, input,
-                  input_rows, out, parallel);
+  return multiply(
+      FloatRows{rows.type, bytes, rows.count, rows.length, 2 * rows.length, {}, rows.types_match},
+      input, input_rows, out, parallel);
 }
 
 }  // namespace bigtorch::detail::kernels

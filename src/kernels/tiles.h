@@ -22,6 +22,8 @@ struct FloatRows {
   std::int64_t row_bytes;
   /// Each thread makes its own.
   std::function<DecodeColumns()> make_decoder{};
+  /// As in HalfRows.
+  bool types_match = false;
 };
 
 /// As in cpu.h. A result does not depend on the input's other rows.

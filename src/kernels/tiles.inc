@@ -2,13 +2,21 @@
 
 /// A *tile* is the rows of the weight and of the input whose sums fit in registers together.
 constexpr int kTileRows = 3;
-constexpr int kTileInputs = HWY_TARGET == HWY_AVX3 || HWY_TARGET == HWY_NEON ? 8 : 4;
+constexpr int kTileInputs = kLanes == 16 || HWY_TARGET == HWY_NEON ? 8 : 4;
 /// A *panel* is the rows of the weight that meet a *chunk* of the input's columns while that is in
 /// the first cache.
 constexpr int kPanel = 24;
-constexpr int kChunk = 4096 / kTileInputs;
+template <class Input>
+constexpr int kChunk = 16384 / sizeof(Input) / kTileInputs;
 /// The values in a cache line of a 16-bit weight, which is one step of the loop.
 constexpr int kLine = 32;
+
+/// Whether one instruction multiplies pairs of bf16, which is twice the rate of fp32.
+#if HWY_NATIVE_DOT_BF16
+constexpr bool kHasPairs = true;
+#else
+constexpr bool kHasPairs = false;
+#endif
 
 /// Asks memory for the next panel at an even pace while this one is multiplied.
 struct Prefetcher {
@@ -51,16 +59,27 @@ void copy_line(const float* from, std::int64_t count, FloatType type, float* to)
   }
 }
 
+/// The same for an input that holds only bf16 numbers.
+template <class Input>
+void copy_line(const float* from, std::int64_t count, FloatType /*type*/, Input* to) {
+  auto* bits = reinterpret_cast<std::uint16_t*>(to);
+  for (std::int64_t column = 0; column < std::min<std::int64_t>(count, kLine); ++column)
+    bits[column] = std::bit_cast<std::uint32_t>(from[column]) >> 16;
+}
+
 /// Adds some lines of a tile to `sums`, which are [input, row of the panel, lane]. The input is
 /// [line, input, kLine].
-template <class Float, int kInputs>
-void add_tile(const TileRows<Float>& tile, const float* input, std::int64_t lines, float* sums,
+template <class Float, class Input, int kInputs>
+void add_tile(const TileRows<Float>& tile, const Input* input, std::int64_t lines, float* sums,
               Prefetcher& prefetcher) {
+  using Inputs = hn::Repartition<Input, Floats>;
+  constexpr bool kInPairs = !std::is_same_v<Input, float>;
+  constexpr int kWidth = hn::MaxLanes(Inputs());
   const TileRows<Float> rows = tile;
   Prefetcher ahead = prefetcher;
   // NOLINTBEGIN(modernize-avoid-c-arrays): std::array is not compiled for this target.
   hn::Vec<Floats> own[kInputs * kTileRows];
-  hn::Vec<Floats> weights[kTileRows];
+  hn::Vec<Inputs> weights[kTileRows];
   // NOLINTEND(modernize-avoid-c-arrays)
   const auto place = [&](int i) {
     return sums + (i / kTileRows * kPanel + i % kTileRows) * kLanes;
@@ -68,8 +87,8 @@ void add_tile(const TileRows<Float>& tile, const float* input, std::int64_t line
   _Pragma("GCC unroll 24") for (int i = 0; i < kInputs * kTileRows; ++i) own[i] =
       hn::Load(Floats(), place(i));
   for (std::int64_t at = 0; at < lines * kLine; at += kLine, input += kInputs * kLine) {
-    _Pragma("GCC unroll 8") for (int vector = 0; vector < kLine / kLanes; ++vector) {
-      auto zeros = hn::Zero(Words());
+    _Pragma("GCC unroll 8") for (int vector = 0; vector < kLine / kWidth; ++vector) {
+      [[maybe_unused]] auto zeros = hn::Zero(Words());
 #if HWY_TARGET == HWY_AVX2
       // No register is free to keep the zeros or the loaded lines in, though a compiler would try.
       if constexpr (std::is_same_v<Float, hwy::bfloat16_t>)
@@ -77,11 +96,21 @@ void add_tile(const TileRows<Float>& tile, const float* input, std::int64_t line
 #endif
       _Pragma("GCC unroll 3") for (int row = 0; row < kTileRows; ++row) {
         if (vector == 0) ahead.advance();
-        weights[row] = load_floats(rows[row] + at, vector, zeros);
+        if constexpr (kInPairs) {
+          weights[row] = hn::LoadU(Inputs(), rows[row] + at + vector * kWidth);
+        } else {
+          weights[row] = load_floats(rows[row] + at, vector, zeros);
+        }
       }
       _Pragma("GCC unroll 24") for (int i = 0; i < kInputs * kTileRows; ++i) {
-        const auto values = hn::Load(Floats(), input + i / kTileRows * kLine + vector * kLanes);
-        own[i] = hn::MulAdd(weights[i % kTileRows], values, own[i]);
+        const auto values = hn::Load(Inputs(), input + i / kTileRows * kLine + vector * kWidth);
+        if constexpr (kInPairs) {
+          auto unused = hn::Zero(Floats());
+          own[i] = hn::ReorderWidenMulAccumulate(Floats(), weights[i % kTileRows], values, own[i],
+                                                 unused);
+        } else {
+          own[i] = hn::MulAdd(weights[i % kTileRows], values, own[i]);
+        }
       }
     }
   }
@@ -90,24 +119,25 @@ void add_tile(const TileRows<Float>& tile, const float* input, std::int64_t line
   prefetcher = ahead;
 }
 
-template <class Float, int... kLess>
+template <class Float, class Input, int... kLess>
 constexpr auto tile_loops(std::integer_sequence<int, kLess...> /*inputs less one*/) {
-  return std::array{add_tile<Float, kLess + 1>...};
+  return std::array{add_tile<Float, Input, kLess + 1>...};
 }
 
 /// Up to kTileInputs rows of the input, with zeros up to the end of their last line.
+template <class Input>
 struct InputTile {
   std::int64_t first;
   std::int64_t rows;
   /// As [line, row, kLine].
-  const float* values;
+  const Input* values;
 };
 
 /// One thread's work on the panels of a weight.
-template <class Float>
+template <class Float, class Input>
 class PanelProduct {
  public:
-  PanelProduct(const FloatRows& rows, const std::vector<InputTile>& inputs)
+  PanelProduct(const FloatRows& rows, const std::vector<InputTile<Input>>& inputs)
       : rows_(rows),
         inputs_(inputs),
         input_rows_(inputs.back().first + inputs.back().rows),
@@ -120,30 +150,51 @@ class PanelProduct {
         sums_(input_rows_ * kPanel * kLanes) {}
 
   void multiply(std::int64_t begin, std::int64_t end, float* out) {
+    if (!kDecodes && input_rows_ <= 2 && rows_.length % kLine == 0)
+      return multiply_in_runs(begin, end, out);
     for (std::int64_t first = begin; first < end; first += height_) {
       const std::int64_t count = std::min(height_, end - first);
       ahead_ = {rows_.data + (first + count) * rows_.row_bytes,
                 rows_.row_bytes * kLine / (rows_.length * std::ssize(inputs_))};
-      std::fill_n(sums_.data(), input_rows_ * kPanel * kLanes, 0.0F);
-      for (std::int64_t column = 0; column < rows_.length; column += kChunk)
-        add_chunk(first, count, column, std::min<std::int64_t>(kChunk, rows_.length - column));
-      for (std::int64_t i = 0; i < input_rows_; ++i) {
-        for (std::int64_t row = 0; row < count; ++row) {
-          const auto sum = hn::Load(Floats(), sums_.data() + (i * kPanel + row) * kLanes);
-          out[i * rows_.count + first + row] = total(sum);
-        }
-      }
+      for (std::int64_t column = 0; column < rows_.length; column += kChunk<Input>)
+        add_chunk(first, count, column,
+                  std::min<std::int64_t>(kChunk<Input>, rows_.length - column));
+      for (std::int64_t row = 0; row < count; ++row) take_sums(row, out + first + row);
     }
   }
 
  private:
   static constexpr bool kDecodes = std::is_same_v<Float, float>;
   /// Rows that are a power of two apart would compete for the same lines of the cache.
-  static constexpr std::int64_t kCopyStride = kChunk + kLine;
+  static constexpr std::int64_t kCopyStride = kChunk<Input> + kLine;
+  static constexpr auto kLoops =
+      tile_loops<Float, Input>(std::make_integer_sequence<int, kTileInputs>());
+
+  /// Memory is the limit for one or two inputs, and is fastest for long runs that are read in
+  /// order. So each row of a tile works through its own third of the range.
+  void multiply_in_runs(std::int64_t begin, std::int64_t end, float* out) {
+    const std::int64_t run = (end - begin + kTileRows - 1) / kTileRows;
+    const auto* data = reinterpret_cast<const Float*>(rows_.data);
+    ahead_ = {rows_.data, 0};
+    for (std::int64_t first = begin; first < begin + run; ++first) {
+      const auto index = [&](int row) { return std::min(first + row * run, end - 1); };
+      TileRows<Float> tile{};
+      for (int row = 0; row < kTileRows; ++row) tile[row] = data + index(row) * rows_.length;
+      kLoops[input_rows_ - 1](tile, inputs_[0].values, rows_.length / kLine, sums_.data(), ahead_);
+      for (int row = 0; row < kTileRows; ++row) take_sums(row, out + index(row));
+    }
+  }
+
+  /// Writes a row's result for each input, and leaves its sums at zero.
+  void take_sums(std::int64_t row, float* out) {
+    for (std::int64_t i = 0; i < input_rows_; ++i) {
+      float* sums = sums_.data() + (i * kPanel + row) * kLanes;
+      out[i * rows_.count] = total(hn::Load(Floats(), sums));
+      hn::Store(hn::Zero(Floats()), Floats(), sums);
+    }
+  }
 
   void add_chunk(std::int64_t first, std::int64_t count, std::int64_t column, std::int64_t width) {
-    static constexpr auto kLoops =
-        tile_loops<Float>(std::make_integer_sequence<int, kTileInputs>());
     const std::int64_t lines = (width + kLine - 1) / kLine;
     const Float* data = reinterpret_cast<const Float*>(rows_.data) + first * rows_.length + column;
     std::int64_t stride = rows_.length;
@@ -160,7 +211,7 @@ class PanelProduct {
       data = copies_.data();
       stride = kCopyStride;
     }
-    for (const InputTile& input : inputs_) {
+    for (const InputTile<Input>& input : inputs_) {
       for (std::int64_t row = 0; row < count; row += kTileRows) {
         TileRows<Float> tile{};
         for (int i = 0; i < kTileRows; ++i) tile[i] = data + std::min(row + i, count - 1) * stride;
@@ -171,7 +222,7 @@ class PanelProduct {
   }
 
   const FloatRows& rows_;
-  const std::vector<InputTile>& inputs_;
+  const std::vector<InputTile<Input>>& inputs_;
   std::int64_t input_rows_;
   std::int64_t height_;
   DecodeColumns decode_;
@@ -181,32 +232,38 @@ class PanelProduct {
   Prefetcher ahead_{};
 };
 
-template <class Float>
-void multiply_panels(const FloatRows& rows, const std::vector<InputTile>& inputs,
-                     std::int64_t begin, std::int64_t end, float* out) {
-  PanelProduct<Float>(rows, inputs).multiply(begin, end, out);
-}
-
-bool multiply_tiles(const FloatRows& rows, const float* input, std::int64_t input_rows, float* out,
-                    ParallelFor parallel) {
+template <class Float, class Input>
+void multiply_panels(const FloatRows& rows, const float* input, std::int64_t input_rows, float* out,
+                     ParallelFor parallel) {
   const std::int64_t padded = (rows.length + kLine - 1) / kLine * kLine;
-  Buffer<float> values(input_rows * padded);
-  std::vector<InputTile> inputs;
+  Buffer<Input> values(input_rows * padded);
+  std::vector<InputTile<Input>> inputs;
   const std::int64_t tiles = (input_rows + kTileInputs - 1) / kTileInputs;
   for (std::int64_t tile = 0; tile < tiles; ++tile) {
     const std::int64_t first = input_rows * tile / tiles;
     const std::int64_t count = input_rows * (tile + 1) / tiles - first;
-    float* to = values.data() + first * padded;
+    Input* to = values.data() + first * padded;
     inputs.push_back({first, count, to});
     for (std::int64_t at = 0; at < rows.length; at += kLine) {
       for (std::int64_t i = first; i < first + count; ++i, to += kLine)
         copy_line(input + i * rows.length + at, rows.length - at, rows.type, to);
     }
   }
-  const auto loop = rows.type == FloatType::kFloat  ? multiply_panels<float>
-                    : rows.type == FloatType::kHalf ? multiply_panels<hwy::float16_t>
-                                                    : multiply_panels<hwy::bfloat16_t>;
-  parallel(rows.count, rows_for_thread(rows.length),
-           [&](std::int64_t begin, std::int64_t end) { loop(rows, inputs, begin, end, out); });
+  parallel(rows.count, rows_for_thread(rows.length), [&](std::int64_t begin, std::int64_t end) {
+    PanelProduct<Float, Input>(rows, inputs).multiply(begin, end, out);
+  });
+}
+
+bool multiply_tiles(const FloatRows& rows, const float* input, std::int64_t input_rows, float* out,
+                    ParallelFor parallel) {
+  // Such a CPU may have instructions for narrow floats that only LibTorch uses, as AMX is.
+  if (rows.types_match && input_rows > 16 && kTileInputs == 8 && !kHasPairs) return false;
+  using BFloat = hwy::bfloat16_t;
+  const auto product = rows.type == FloatType::kFloat  ? multiply_panels<float, float>
+                       : rows.type == FloatType::kHalf ? multiply_panels<hwy::float16_t, float>
+                       : rows.types_match
+                           ? multiply_panels<BFloat, std::conditional_t<kHasPairs, BFloat, float>>
+                           : multiply_panels<BFloat, float>;
+  product(rows, input, input_rows, out, parallel);
   return true;
 }

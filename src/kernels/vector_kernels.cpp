@@ -7,8 +7,10 @@
 #include <type_traits>
 #include <utility>
 
-// A group of 32 codes fills one or two vectors, so wider ones would add build time and no speed.
-#define HWY_DISABLED_TARGETS ~(HWY_AVX2 | HWY_SSE4 | HWY_NEON | HWY_EMU128 | HWY_SCALAR)
+// A group of 32 codes fills one or two vectors of 256 bits, so AVX-512 serves only for its
+// registers and for VNNI, which multiplies and adds integers in one instruction.
+#define HWY_DISABLED_TARGETS \
+  ~(HWY_AVX3_DL | HWY_AVX2 | HWY_SSE4 | HWY_NEON | HWY_EMU128 | HWY_SCALAR)
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "kernels/vector_kernels.cpp"
 #include <hwy/foreach_target.h>
@@ -25,6 +27,7 @@ const VectorKernels* kernels_of_target() { return nullptr; }
 
 #else
 
+constexpr int kMostLanes = 8;
 #include "kernels/vectors.inc"
 // These use the file above.
 #include "kernels/vector_panel.inc"
@@ -34,7 +37,8 @@ const VectorKernels* kernels_of_target() {
   static const VectorKernels kernels{
       .lanes = kLanes,
       // Pairs of 16-bit products do twice the work of fp32 ones, but AVX-512 is twice as wide.
-      .beats_blas = HWY_TARGET == HWY_AVX2 && (hwy::SupportedTargets() & HWY_AVX3) == 0,
+      .beats_blas = HWY_TARGET == HWY_AVX3_DL ||
+                    (HWY_TARGET == HWY_AVX2 && (hwy::SupportedTargets() & HWY_AVX3) == 0),
       .for_block_type = kernels_for_block_type,
       .expand = expand,
       .multiply_panel = multiply_panel};

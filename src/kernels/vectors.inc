@@ -2,9 +2,8 @@
 
 namespace hn = hwy::HWY_NAMESPACE;
 
-/// Files whose work comes in groups of 32 codes leave out AVX-512, so they have four lanes or
-/// eight.
-using Floats = hn::ScalableTag<float>;
+/// The including file sets kMostLanes. It is eight where the work comes in groups of 32 codes.
+using Floats = hn::CappedTag<float, kMostLanes>;
 using Ints = hn::Repartition<std::int32_t, Floats>;
 using Shorts = hn::Repartition<std::int16_t, Floats>;
 using Words = hn::Repartition<std::uint16_t, Floats>;

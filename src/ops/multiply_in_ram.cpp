@@ -27,14 +27,7 @@ at::Tensor multiply_values(const at::Tensor& input, const at::Tensor& matrix,
   const at::Tensor values =
       view_of(part.storage(), part.scalar_type(), matrix.sizes(), matrix.strides(),
               part.storage_offset() + matrix.storage_offset() - skipped);
-  if (at::isReducedFloatingType(values.scalar_type()) && values.t().is_contiguous()) {
-    const at::Tensor rows = input.reshape({-1, values.size(0)}).to(at::kFloat);
-    std::vector<std::int64_t> sizes = input.sizes().vec();
-    sizes.back() = values.size(1);
-    if (at::Tensor result = multiply_halves(rows, values.t()); result.defined())
-      return result.view(sizes);
-  }
-  return input.matmul(values);
+  return matmul_by_halves(input, values);
 }
 
 }  // namespace

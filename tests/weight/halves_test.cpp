@@ -53,6 +53,34 @@ TEST(Halves, AProductSeesEveryNumberAsLibTorchDoes) {
   }
 }
 
+TEST(Halves, AMatrixThatIsInTheComputeDtypeIsSummedInFp32AndRoundedOnce) {
+  for (const at::ScalarType dtype : {at::kBFloat16, at::kHalf}) {
+    for (const std::int64_t length : {7, 1091, 1056}) {
+      // Sums of such integers are exact in fp32 in any order, and not in a narrow dtype.
+      const at::Tensor values = torch::randint(-8, 9, {131, length}, dtype);
+      const at::Tensor bias = torch::randint(-8, 9, {131}, dtype);
+      const at::Tensor input = torch::randint(-8, 9, {140, length}, dtype);
+      const at::Tensor exact = input.to(at::kDouble).mm(values.t().to(at::kDouble));
+      for (const LoadOptions& options : {on_cpu(), on_disk(), within(100'000)}) {
+        const at::Tensor weight = computing_in(dtype, values, options);
+        EXPECT_TRUE(is_offloaded(weight));
+        EXPECT_TRUE(identical(weight.clone(), values));
+        EXPECT_TRUE(
+            identical(torch::embedding(weight, torch::arange(3, 9)), values.slice(0, 3, 9)));
+        for_each_instruction_set([&](bool has_vectors) {
+          for (const int rows : {1, 2, 3, 8, 17, 140})
+            EXPECT_TRUE(identical(torch::linear(input.slice(0, 0, rows), weight),
+                                  exact.slice(0, 0, rows).to(dtype)))
+                << rows << " rows of " << length;
+          if (!has_vectors) return;
+          EXPECT_TRUE(
+              identical(torch::linear(input[0], weight, bias), (exact[0] + bias).to(dtype)));
+        });
+      }
+    }
+  }
+}
+
 TEST(Halves, ANarrowerComputeDtypeRoundsTheWeightFirst) {
   // In bf16 the two weights are equal.
   const at::Tensor values = torch::tensor({{1 + 0x1p-10, 1.0}}).to(at::kHalf);

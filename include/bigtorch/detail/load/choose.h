@@ -86,4 +86,15 @@ namespace bigtorch::detail {
   return weight;
 }
 
+/// For a load that computes on the CPU. A matrix that is already in a narrow `compute_dtype` has
+/// nothing to convert, but is intercepted all the same, since our products of it are faster than
+/// LibTorch's.
+inline void intercept_halves(const ModuleTree::Node& node, const LoadOptions& options,
+                             PendingWeight& weight) {
+  const bool is_half = weight.dtype == at::kBFloat16 || weight.dtype == at::kHalf;
+  if (is_half && weight.dtype == options.compute_dtype && weight.is_new && !weight.is_encoded() &&
+      node.is_parameter() && node.sizes.size() == 2 && node.bytes() > 0)
+    weight.compute_dtype = weight.dtype;
+}
+
 }  // namespace bigtorch::detail

@@ -132,7 +132,9 @@ template <class Multiply>
   const auto multiply = [&](const at::Tensor& part, const at::Tensor& block) {
     if (weight.readable.codec) return multiply_decoding(part, block, cut);
     Loan loan(block, 0, cut);
-    return part.matmul(loan.values(block, loan.stored(block)));
+    const at::Tensor values = loan.values(block, loan.stored(block));
+    return weight.compute_dtype && values.is_cpu() ? matmul_by_halves(part, values)
+                                                   : part.matmul(values);
   };
   if (!cut) return multiply(input, matrix);
   const std::int64_t bytes = weight.window_block() * dtype_byte_size(weight.readable.dtype);

@@ -17,6 +17,11 @@ namespace bigtorch::detail {
 [[nodiscard]] BIGTORCH_API at::Tensor multiply_halves(const at::Tensor& input,
                                                       const at::Tensor& matrix);
 
+/// `input.matmul(matrix)` for ordinary tensors of one dtype on the CPU. If multiply_halves serves
+/// them, the result is its own, and so is in fp32.
+[[nodiscard]] BIGTORCH_API at::Tensor matmul_by_halves(const at::Tensor& input,
+                                                       const at::Tensor& matrix);
+
 /// The values of another weight in another dtype. It serves compute_dtype and Module::to.
 class CastCodec final : public Codec {
  public:

@@ -20,7 +20,7 @@ struct Hollow : Backing {
   /// Those of the model's tensor. Only set with `stored`.
   Shape sizes;
   Shape strides;
-  /// The dtype that ops see, if the compute_dtype option makes it differ from the stored weight's.
+  /// The dtype that ops see, if the compute_dtype option applies to this weight.
   std::optional<at::ScalarType> compute_dtype;
 
   [[nodiscard]] std::string label() const { return name.empty() ? "a tensor" : "'" + name + "'"; }

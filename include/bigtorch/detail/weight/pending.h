@@ -16,7 +16,7 @@ struct PendingWeight {
   StoredPtr stored{};
   /// The dtype of the values, which a weight without data has too.
   at::ScalarType dtype = at::kFloat;
-  /// The dtype that ops see, if the values are converted at each use.
+  /// The dtype that ops see, if the compute_dtype option has them intercepted.
   std::optional<at::ScalarType> compute_dtype{};
   /// Whether the data can be read again from a file, so that it need not stay in memory.
   bool in_file = false;
