@@ -19,8 +19,8 @@ class Activations {
  public:
   static constexpr std::int64_t kMostUntiled = 4;
 
-  Activations(std::int64_t length, int span, int lanes)
-      : length_(length), span_(span), spans_(length / span), lanes_(lanes) {}
+  Activations(std::int64_t length, int span, const VectorKernels& vectors)
+      : length_(length), span_(span), spans_(length / span), vectors_(vectors) {}
 
   /// Returns false if the input holds an infinity or a NaN.
   [[nodiscard]] bool assign(const float* input, std::int64_t rows, ParallelFor parallel);
@@ -36,13 +36,16 @@ class Activations {
   }
 
  private:
-  void store_term(std::int64_t term, const float* row, bool remainder);
-  void store_span(std::int64_t term, std::int64_t span, const std::int16_t* codes, float scale);
+  [[nodiscard]] int terms_needed(const float* row) const;
+  void round_term(std::int64_t term, const float* row, std::int16_t* codes, float* scales,
+                  float* sums) const;
+  void store_term(std::int64_t term, const float* row);
 
   std::int64_t length_;
   int span_;
   std::int64_t spans_;
-  int lanes_;
+  const VectorKernels& vectors_;
+  std::int64_t rows_ = 0;
   std::vector<std::int64_t> row_of_term_;
   Buffer<std::int16_t> codes_;
   Buffer<float> scales_;

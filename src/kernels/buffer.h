@@ -11,7 +11,8 @@ namespace bigtorch::detail::kernels {
 template <class T>
 class Buffer {
  public:
-  explicit Buffer(std::int64_t count = 0) : lines_(count * sizeof(T) / sizeof(Line) + 1) {}
+  Buffer() = default;
+  explicit Buffer(std::int64_t count) : lines_(count * sizeof(T) / sizeof(Line) + 1) {}
 
   [[nodiscard]] T* data() { return reinterpret_cast<T*>(lines_.data()); }
   [[nodiscard]] const T* data() const { return reinterpret_cast<const T*>(lines_.data()); }

@@ -96,13 +96,13 @@ bool multiply_matrix(const Matrix& matrix, const float* input, std::int64_t inpu
                      ParallelFor parallel) {
   constexpr std::int64_t kFewRows = 32;
   if (input_rows > kFewRows && !matrix.vectors.beats_blas) return false;
-  Activations activations(matrix.length, matrix.span, matrix.vectors.lanes);
+  Activations activations(matrix.length, matrix.span, matrix.vectors);
   for (std::int64_t first = 0; first < input_rows; first += kInputsAtOnce) {
     const std::int64_t rows = std::min(kInputsAtOnce, input_rows - first);
     if (!activations.assign(input + first * matrix.length, rows, parallel)) return false;
     float* results = out + first * matrix.count;
     std::fill_n(results, rows * matrix.count, 0.0F);
-    parallel(matrix.count, rows_for_thread(matrix.length),
+    parallel(matrix.count, rows_for_thread(matrix.length, kPanelRows),
              [&](std::int64_t begin, std::int64_t end) {
                (activations.is_tiled() ? add_panels : add_dots)(matrix, activations, begin, end,
                                                                 results);

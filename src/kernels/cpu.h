@@ -15,8 +15,8 @@ using RangeWork = std::function<void(std::int64_t begin, std::int64_t end)>;
 using ParallelFor = void (*)(std::int64_t count, std::int64_t grain, const RangeWork& work);
 
 /// The fewest rows of this length that a thread is worth waking for. They fill whole panels.
-[[nodiscard]] inline std::int64_t rows_for_thread(std::int64_t length) {
-  return (65536 / length / 48 + 1) * 48;
+[[nodiscard]] inline std::int64_t rows_for_thread(std::int64_t length, std::int64_t panel = 48) {
+  return ((32768 - 1) / length / panel + 1) * panel;
 }
 
 /// A loop asks memory for what lies this far ahead, which is enough to cover the wait. Asking for

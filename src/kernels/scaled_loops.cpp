@@ -13,7 +13,8 @@
 #include "kernels/scaled.h"
 
 // As in vector_kernels.cpp.
-#define HWY_DISABLED_TARGETS ~(HWY_AVX2 | HWY_SSE4 | HWY_NEON | HWY_EMU128 | HWY_SCALAR)
+#define HWY_DISABLED_TARGETS \
+  ~(HWY_AVX3_DL | HWY_AVX2 | HWY_SSE4 | HWY_NEON | HWY_EMU128 | HWY_SCALAR)
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "kernels/scaled_loops.cpp"
 #include <hwy/foreach_target.h>

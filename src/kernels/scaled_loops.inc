@@ -194,7 +194,7 @@ bool multiply_floats(const ScaledRows& rows, const float* input, std::int64_t in
 template <class Codes>
 bool multiply_pairs(const ScaledRows& rows, const float* input, std::int64_t input_rows, float* out,
                     ParallelFor parallel) {
-  Activations terms(padded_length(rows), span_of(rows), kLanes);
+  Activations terms(padded_length(rows), span_of(rows), *vector_kernels());
   if (!terms.assign(input, input_rows, parallel) || terms.is_tiled()) return false;
   const std::vector<std::uint32_t> groups = groups_of_spans(rows);
   std::vector<Pass<Scaled>> passes;

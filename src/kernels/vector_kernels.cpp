@@ -2,6 +2,7 @@
 
 #include "kernels/vector_kernels.h"
 
+#include <algorithm>
 #include <array>
 #include <cmath>
 #include <type_traits>
@@ -30,16 +31,21 @@ const VectorKernels* kernels_of_target() { return nullptr; }
 constexpr int kMostLanes = 8;
 #include "kernels/vectors.inc"
 // These use the file above.
+#include "kernels/vector_input.inc"
 #include "kernels/vector_panel.inc"
 #include "kernels/vector_rows.inc"
 
 const VectorKernels* kernels_of_target() {
   static const VectorKernels kernels{
       .lanes = kLanes,
-      // Pairs of 16-bit products do twice the work of fp32 ones, but AVX-512 is twice as wide.
+      // Pairs of 16-bit products do twice the work of fp32 ones. Without VNNI, AVX-512 makes up for
+      // that by its width.
       .beats_blas = HWY_TARGET == HWY_AVX3_DL ||
                     (HWY_TARGET == HWY_AVX2 && (hwy::SupportedTargets() & HWY_AVX3) == 0),
       .for_block_type = kernels_for_block_type,
+      .measure = measure,
+      .round_spans = round_spans,
+      .put_evens_first = put_evens_first,
       .expand = expand,
       .multiply_panel = multiply_panel};
   return &kernels;

@@ -54,6 +54,14 @@ struct VectorKernels {
   /// Whether multiply_panel beats a BLAS on fp32 values however many rows the input has.
   bool beats_blas;
   RowKernels (*for_block_type)(std::uint32_t type);
+  /// Writes the largest magnitude in each span, which is a NaN if the span has one.
+  void (*measure)(const float* values, std::int64_t spans, int span, float* largest);
+  /// Writes a finite row of the input in the form of Scaled, with its codes in order.
+  void (*round_spans)(const float* values, std::int64_t spans, int span, std::int16_t* codes,
+                      float* scales, float* sums);
+  /// Reorders a row's codes for add_dots. Each vector of packed codes meets its even elements
+  /// first, and then its odd ones.
+  void (*put_evens_first)(std::int16_t* codes, std::int64_t count);
   /// Writes the values of one row.
   void (*expand)(const Scaled& row, std::int64_t spans, int span, float* values);
   /// Multiplies a panel by one or two tiles of the input, and writes [kPanelRows, tiles, lanes]
