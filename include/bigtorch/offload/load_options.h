@@ -37,7 +37,8 @@ struct LoadOptions {
   /// If `dtype` is not given, takes each weight's dtype from the file and not from the module.
   bool use_checkpoint_dtype = false;
   /// The dtype that ops see. Parameters of two or more dimensions are kept in `dtype`, or else in
-  /// the file's, and are converted as they are used.
+  /// the file's, and are converted as they are used. On the CPU it also gives bf16 and fp16
+  /// matrices the library's own products, even if they need no conversion.
   std::optional<at::ScalarType> compute_dtype{};
   /// Weights with one of these in their name, as whole components, load as fp32.
   std::vector<std::string> keep_in_fp32_modules{};

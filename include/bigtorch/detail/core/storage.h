@@ -66,4 +66,12 @@ struct Resident : SubStorage {
   }
 }
 
+/// New pages are slow to get, but memory from malloc may not go back to the system when it is
+/// freed. So only small blocks come from malloc, and those are never pinned.
+[[nodiscard]] inline c10::Storage allocate_ram(std::int64_t bytes, bool pinned = false) {
+  if (bytes >= 64 * kKiB) return allocate_pages(bytes, pinned);
+  const Unintercepted plain;
+  return at::empty({bytes}, at::kByte).storage();
+}
+
 }  // namespace bigtorch::detail

@@ -161,7 +161,9 @@ inline void transfer_now(const Transfer& transfer, const std::string& name) {
   constexpr std::int64_t kStagingBytes = 256 * kKiB;
   std::vector<Chunk> chunks;
   add_chunks(transfer, kStagingBytes, chunks);
-  Staging staging(std::make_shared<Ledger>(), kStagingBytes);
+  std::int64_t largest = 0;
+  for (const Chunk& chunk : chunks) largest = std::max(largest, chunk.span());
+  Staging staging(std::make_shared<Ledger>(), std::min(largest, kStagingBytes));
   for (const Chunk& chunk : chunks) chunk.run(name, Cache::kBypass, staging, {});
 }
 

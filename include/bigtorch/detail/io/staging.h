@@ -32,7 +32,7 @@ class Staging {
     await_copy();
     if (!buffer_) lease_ = ledger_->lease(Placement::cpu(), capacity_);
     if (!buffer_ || (pinned && !pinned_)) {
-      buffer_ = allocate_pages(capacity_, pinned);
+      buffer_ = pinned ? allocate_pages(capacity_, pinned) : allocate_ram(capacity_);
       pinned_ = pinned;
     }
     return sub_storage(buffer_, phase + bytes <= capacity_ ? phase : 0, bytes);

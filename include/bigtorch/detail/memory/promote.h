@@ -59,14 +59,6 @@ class Arrival {
   std::vector<LazyTensor> sources_;
 };
 
-/// Memory from malloc may not go back to the system when it is freed, so only small parts use it.
-[[nodiscard]] inline c10::Storage allocate_resident(c10::Device device, std::int64_t bytes,
-                                                    bool pinned) {
-  if (!device.is_cpu()) return allocate(device, bytes);
-  return bytes >= kSmallBytes ? allocate_pages(bytes, pinned)
-                              : at::empty({bytes}, at::kByte).storage();
-}
-
 /// Keeps a copy of rows that are on their weight's device, and ready on its current stream.
 inline void keep_copy(const StreamedWeight& weight, const StoredRows& stored, Residents& residents,
                       Residents::Claim claim) {
@@ -78,7 +70,9 @@ inline void keep_copy(const StreamedWeight& weight, const StoredRows& stored, Re
   for (const at::Tensor& part : stored.parts) {
     const auto bytes = static_cast<std::int64_t>(part.nbytes());
     c10::Storage memory = entry->claim.take_memory(bytes);
-    if (!memory) memory = allocate_resident(device, bytes, /*pinned=*/device != weight.device);
+    if (!memory)
+      memory = device.is_cpu() ? allocate_ram(bytes, /*pinned=*/device != weight.device)
+                               : allocate(device, bytes);
     entry->stored.parts.push_back(view_of(memory, part.scalar_type(), part.sizes()).copy_(part));
   }
   if (!device.is_cpu()) entry->filled.emplace(current_stream(device));
