@@ -101,6 +101,33 @@ bool is_plain_convolution(const Call& call) {
          (transposed == nullptr || !transposed->toBool());
 }
 
+template <class Float>
+void run_few_rows_of(Call& call, const Product& product, const TargetPlace& place,
+                     c10::function_ref<void()> run_base) {
+  const AdapterTarget& target = *place.target;
+  const kernels::LowRank factors{target.a.const_data_ptr<float>(), target.b.const_data_ptr<float>(),
+                                 target.a.size(1), target.a.size(0), target.b.size(0)};
+  const double scale = target.scale * place.use->strength * product.alpha.toDouble();
+  const auto* values = product.left.const_data_ptr<Float>();
+  const std::vector<float> input(values, values + product.left.numel());
+  const std::int64_t rows = product.left.numel() / factors.inputs;
+  std::vector<float> term(rows * factors.outputs);
+  const auto compute_term = [&] {
+    for (std::int64_t row = 0; row < rows; ++row) {
+      kernels::multiply(factors, static_cast<float>(scale), input.data() + row * factors.inputs,
+                        term.data() + row * factors.outputs);
+    }
+  };
+  SideJob job(compute_term);
+  run_base();
+  job.run_once();
+  const at::Tensor result = call[0].toTensor().contiguous();
+  check_invariant(result.numel() == std::ssize(term), "a product has a row for each input row");
+  auto* sums = result.data_ptr<Float>();
+  std::transform(term.begin(), term.end(), sums, sums, std::plus<float>());
+  call[0] = result;
+}
+
 }  // namespace
 
 at::Tensor LoraTerm::added_to(const at::Tensor& result) const {
@@ -133,19 +160,22 @@ std::optional<LoraTerm> lora_term(const Call& call, const std::optional<Product>
 bool suits_few_rows(const Call& call, const Product& product, const TargetPlace& place) {
   constexpr std::int64_t kFewRows = 8;
   const AdapterTarget& target = *place.target;
-  const auto is_dense_fp32 = [](const at::Tensor& t) {
+  const auto is_dense = [](const at::Tensor& t, at::ScalarType dtype) {
     return t.defined() && t.is_cpu() && t.has_storage() && !t.is_nested() &&
-           t.scalar_type() == at::kFloat && t.is_contiguous() && !t.is_neg() &&
-           !t._is_zerotensor() && !is_marked(t) && !t._fw_grad(/*level=*/0).defined();
+           t.scalar_type() == dtype && t.is_contiguous() && !t.is_neg() && !t._is_zerotensor() &&
+           !is_marked(t) && !t._fw_grad(/*level=*/0).defined();
   };
-  if (!is_dense_fp32(product.left) || !is_dense_fp32(target.a) || !is_dense_fp32(target.b) ||
-      product.left.numel() > kFewRows * target.a.size(1) || product.left.numel() == 0) {
+  const at::ScalarType dtype = place.dtype;
+  if ((dtype != at::kFloat && dtype != at::kBFloat16 && dtype != at::kHalf) ||
+      !is_dense(product.left, dtype) || !is_dense(target.a, at::kFloat) ||
+      !is_dense(target.b, at::kFloat) || product.left.numel() > kFewRows * target.a.size(1) ||
+      product.left.numel() == 0) {
     return false;
   }
   const at::Tensor& matrix = product.right;
   const bool is_target =
-      matrix.is_cpu() && matrix.has_storage() && matrix.scalar_type() == at::kFloat &&
-      place.dtype == at::kFloat && !matrix.is_neg() &&
+      matrix.is_cpu() && matrix.has_storage() && matrix.scalar_type() == dtype &&
+      !matrix.is_neg() &&
       matrix.storage().unsafeGetStorageImpl() == place.storage._unsafe_get_target() &&
       byte_range(matrix) == place.bytes;
   const std::optional<MatrixBlock> block = is_target ? block_shown(matrix, place) : std::nullopt;
@@ -157,27 +187,10 @@ bool suits_few_rows(const Call& call, const Product& product, const TargetPlace&
 
 void run_on_few_rows(Call& call, const Product& product, const TargetPlace& place,
                      c10::function_ref<void()> run_base) {
-  const AdapterTarget& target = *place.target;
-  const kernels::LowRank factors{target.a.const_data_ptr<float>(), target.b.const_data_ptr<float>(),
-                                 target.a.size(1), target.a.size(0), target.b.size(0)};
-  const double scale = target.scale * place.use->strength * product.alpha.toDouble();
-  const auto* input = product.left.const_data_ptr<float>();
-  const std::int64_t rows = product.left.numel() / factors.inputs;
-  std::vector<float> term(rows * factors.outputs);
-  const auto compute_term = [&] {
-    for (std::int64_t row = 0; row < rows; ++row) {
-      kernels::multiply(factors, static_cast<float>(scale), input + row * factors.inputs,
-                        term.data() + row * factors.outputs);
-    }
-  };
-  SideJob job(compute_term);
-  run_base();
-  job.run_once();
-  const at::Tensor result = call[0].toTensor().contiguous();
-  check_invariant(result.numel() == std::ssize(term), "a product has a row for each input row");
-  auto* sums = result.data_ptr<float>();
-  std::transform(term.begin(), term.end(), sums, sums, std::plus());
-  call[0] = result;
+  const auto run = place.dtype == at::kFloat  ? run_few_rows_of<float>
+                   : place.dtype == at::kHalf ? run_few_rows_of<c10::Half>
+                                              : run_few_rows_of<c10::BFloat16>;
+  run(call, product, place, run_base);
 }
 
 }  // namespace bigtorch::detail

@@ -26,8 +26,8 @@ struct LoraTerm {
                                                 const std::optional<Product>& product,
                                                 const at::Tensor& view, const TargetPlace& place);
 
-/// Whether run_on_few_rows can serve this product: a few rows of fp32 on the CPU meet the whole
-/// weight, as in decoding, and no gradient is recorded.
+/// Whether run_on_few_rows can serve this product: a few rows of fp32, bf16 or fp16 on the CPU meet
+/// the whole weight, as in decoding, and no gradient is recorded.
 [[nodiscard]] bool suits_few_rows(const Call& call, const Product& product,
                                   const TargetPlace& place);
 

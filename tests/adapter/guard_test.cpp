@@ -232,6 +232,29 @@ TEST(Adapters, UnderAutocastTheResultIsNarrowAndTheGradientsArrive) {
   }
 }
 
+TEST(Adapters, ANarrowBaseGetsTheTermInFp32ForAnyNumberOfRows) {
+  SavedMlp saved(512, 1);
+  const torch::NoGradGuard no_grad;
+  for (const at::ScalarType dtype : {at::kBFloat16, at::kHalf}) {
+    for (const LoadOptions& options :
+         {LoadOptions{.device_map = {{"", "cpu"}}, .dtype = dtype},
+          LoadOptions{.device_map = {{"", "cpu"}}, .dtype = dtype, .compute_dtype = dtype}}) {
+      nn::Sequential model = saved.load(options);
+      const Adapter adapter = random_adapter(model);
+      for (const int rows : {1, 8, 9}) {
+        const at::Tensor x = torch::randn({rows, 512}, dtype);
+        const at::Tensor expected =
+            model->forward(x) + x.to(at::kFloat).mm(lora_delta(adapter).t());
+        const auto guard = use_adapter(adapter);
+        const at::Tensor result = model->forward(x);
+        EXPECT_EQ(result.scalar_type(), dtype);
+        // One rounding to bf16 is within 2^-8.
+        EXPECT_TRUE(result.to(at::kFloat).allclose(expected, 0x1p-8, 1e-4)) << rows << " rows";
+      }
+    }
+  }
+}
+
 TEST(Adapters, DropoutAppliesOnlyWhileGradientsAreRecorded) {
   SavedMlp saved(16, 1);
   const Adapter adapter = make_adapter(saved.reference, {.target_modules = {"0"}, .dropout = 1});
