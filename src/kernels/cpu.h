@@ -42,10 +42,12 @@ void decode(const ScaledRows& rows, float* out, ParallelFor parallel);
 [[nodiscard]] bool multiply(const ScaledRows& rows, const float* input, std::int64_t input_rows,
                             float* out, ParallelFor parallel);
 
-/// The same. A result does not depend on the input's other rows either. Where the types match, it
-/// may also leave many rows to LibTorch.
+/// The same. A result does not depend on the input's other rows either.
 [[nodiscard]] bool multiply(const HalfRows& rows, const float* input, std::int64_t input_rows,
                             float* out, ParallelFor parallel);
+
+/// Whether that product is faster on this CPU than LibTorch's, where the types match.
+[[nodiscard]] bool is_faster_on_halves(std::int64_t input_rows);
 
 /// Transposes a matrix of nibbles, given as `rows` × `columns` words whose nibbles are in AWQ's
 /// order: 0, 2, 4, 6, 1, 3, 5, 7. Those of the result are in order. `rows` is a multiple of 8.

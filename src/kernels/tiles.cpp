@@ -34,6 +34,7 @@ bool multiply_tiles(const FloatRows& /*rows*/, const float* /*input*/, std::int6
                     float* /*out*/, ParallelFor /*parallel*/) {
   return false;
 }
+bool beats_libtorch(std::int64_t /*input_rows*/) { return false; }
 #else
 constexpr int kMostLanes = 16;
 #include "kernels/vectors.inc"
@@ -49,6 +50,11 @@ HWY_AFTER_NAMESPACE();
 namespace bigtorch::detail::kernels {
 
 HWY_EXPORT(multiply_tiles);
+HWY_EXPORT(beats_libtorch);
+
+bool is_faster_on_halves(std::int64_t input_rows) {
+  return HWY_DYNAMIC_DISPATCH(beats_libtorch)(input_rows);
+}
 
 bool multiply(const FloatRows& rows, const float* input, std::int64_t input_rows, float* out,
               ParallelFor parallel) {

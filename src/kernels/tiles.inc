@@ -254,10 +254,13 @@ void multiply_panels(const FloatRows& rows, const float* input, std::int64_t inp
   });
 }
 
+bool beats_libtorch(std::int64_t input_rows) {
+  // With AVX-512 or NEON, a CPU may have instructions that only LibTorch uses, such as AMX.
+  return input_rows <= 16 || kHasPairs || (kLanes < 16 && HWY_TARGET != HWY_NEON);
+}
+
 bool multiply_tiles(const FloatRows& rows, const float* input, std::int64_t input_rows, float* out,
                     ParallelFor parallel) {
-  // Such a CPU may have instructions for narrow floats that only LibTorch uses, as AMX is.
-  if (rows.types_match && input_rows > 16 && kTileInputs == 8 && !kHasPairs) return false;
   using BFloat = hwy::bfloat16_t;
   const auto product = rows.type == FloatType::kFloat  ? multiply_panels<float, float>
                        : rows.type == FloatType::kHalf ? multiply_panels<hwy::float16_t, float>

@@ -15,15 +15,19 @@ at::Tensor multiply_halves(const at::Tensor& input, const at::Tensor& matrix) {
                         : multiply_on_gpu(input, rows);
 }
 
+bool suits_halves(const at::Tensor& input, const at::Tensor& matrix) {
+  const at::ScalarType dtype = matrix.scalar_type();
+  return (dtype == at::kHalf || dtype == at::kBFloat16) && matrix.is_cpu() && !matrix.is_neg() &&
+         matrix.numel() > 0 &&
+         is_dense({matrix.size(1), matrix.size(0)}, {matrix.stride(1), matrix.stride(0)}) &&
+         kernels::is_faster_on_halves(input.numel() / matrix.size(0));
+}
+
 at::Tensor matmul_by_halves(const at::Tensor& input, const at::Tensor& matrix) {
-  const at::Tensor rows = matrix.t();
-  const at::Tensor result = rows.is_contiguous() && !rows.is_neg()
-                                ? multiply_halves(input.reshape({-1, rows.size(1)}), rows)
-                                : at::Tensor();
-  if (!result.defined()) return input.matmul(matrix);
+  if (!suits_halves(input, matrix)) return input.matmul(matrix);
   Shape sizes(input.sizes());
-  sizes.back() = rows.size(0);
-  return result.view(sizes);
+  sizes.back() = matrix.size(1);
+  return multiply_halves(input.reshape({-1, matrix.size(0)}), matrix.t()).view(sizes);
 }
 
 }  // namespace bigtorch::detail

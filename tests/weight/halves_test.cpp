@@ -81,6 +81,48 @@ TEST(Halves, AMatrixThatIsInTheComputeDtypeIsSummedInFp32AndRoundedOnce) {
   }
 }
 
+TEST(Halves, AMatrixInTheComputeDtypeIsAsExactAsAnOrdinaryOneWithABias) {
+  const at::Tensor values = torch::randint(-8, 9, {320, 320}, at::kBFloat16);
+  const at::Tensor weight = computing_in(at::kBFloat16, values, on_cpu());
+  const at::Tensor bias = torch::randint(-8, 9, {320}, at::kBFloat16);
+  for_each_instruction_set([&](bool /*has_vectors*/) {
+    for (const int rows : {2, 40}) {
+      const at::Tensor x = torch::randint(-8, 9, {rows, 320}, at::kBFloat16);
+      EXPECT_TRUE(identical(bias.addmm(x, weight), bias.addmm(x, values)));
+      const at::Tensor exact =
+          torch::linear(x.to(at::kDouble), values.to(at::kDouble), bias.to(at::kDouble));
+      const auto error = [&](const at::Tensor& w) {
+        return (torch::linear(x, w, bias) - exact).norm().item<double>();
+      };
+      EXPECT_LE(error(weight), error(values));
+    }
+  });
+}
+
+TEST(Halves, AModelInItsComputeDtypeNeedsNoRoomToConvertAndSavesAsItWas) {
+  SavedMlp saved;
+  saved.reference->to(at::kBFloat16);
+  const MaxMemory budget{{"cpu", compute_module_sizes(saved.reference).at("")}};
+  const TempFolder first;
+  save_model(saved.reference, first);
+  nn::Sequential model = saved.empty();
+  const LoadReport report = load_checkpoint_and_dispatch(
+      model, first, {.max_memory = budget, .compute_dtype = at::kBFloat16});
+  EXPECT_EQ(report.streamed_bytes, 0);
+  dispatch_model(model, report.device_map, {.max_memory = budget});
+  const TempFolder second;
+  save_model(model, second);
+  EXPECT_TRUE(identical(load_state_dict(second), load_state_dict(first)));
+  undispatch_model(model);
+  EXPECT_FALSE(is_offloaded(model->parameters()[0]));
+}
+
+TEST(DeviceHalves, AMatrixInTheComputeDtypeIsAnOrdinaryTensor) {
+  REQUIRE_ACCELERATORS(1);
+  const at::Tensor values = torch::ones({4, 4}, at::kBFloat16);
+  EXPECT_FALSE(is_offloaded(computing_in(at::kBFloat16, values, {.device_map = {{"", 0}}})));
+}
+
 TEST(Halves, ANarrowerComputeDtypeRoundsTheWeightFirst) {
   // In bf16 the two weights are equal.
   const at::Tensor values = torch::tensor({{1 + 0x1p-10, 1.0}}).to(at::kHalf);

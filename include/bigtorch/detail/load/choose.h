@@ -79,22 +79,15 @@ namespace bigtorch::detail {
     return weight;
   }
   PendingWeight weight = new_weight(tree, owner, *source, dtype, compute_dtype, options);
+  // Such a matrix has nothing to convert, but the CPU multiplies it faster if it is intercepted.
+  if ((dtype == at::kBFloat16 || dtype == at::kHalf) && dtype == options.compute_dtype &&
+      !weight.is_encoded() && node.is_parameter() && node.sizes.size() == 2 && node.bytes() > 0)
+    weight.compute_dtype = dtype;
   const auto& parts = weight.stored->parts;
   weight.mapped = options.mmap && node.tensor.is_contiguous() &&
                   std::all_of(parts.begin(), parts.end(),
                               [](const Part& part) { return can_map(part.source, part.dtype); });
   return weight;
-}
-
-/// For a load that computes on the CPU. A matrix that is already in a narrow `compute_dtype` has
-/// nothing to convert, but is intercepted all the same, since our products of it are faster than
-/// LibTorch's.
-inline void intercept_halves(const ModuleTree::Node& node, const LoadOptions& options,
-                             PendingWeight& weight) {
-  const bool is_half = weight.dtype == at::kBFloat16 || weight.dtype == at::kHalf;
-  if (is_half && weight.dtype == options.compute_dtype && weight.is_new && !weight.is_encoded() &&
-      node.is_parameter() && node.sizes.size() == 2 && node.bytes() > 0)
-    weight.compute_dtype = weight.dtype;
 }
 
 }  // namespace bigtorch::detail

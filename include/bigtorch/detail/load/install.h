@@ -50,6 +50,11 @@ class Installer {
         kept_(tree.size()),
         values_(tree.size()) {
     for (const WeightCost& cost : plan_.streamed) streamed_[cost.node] = &cost;
+    if (options_.dispatch && plan_.main.is_cpu()) return;
+    // Only the CPU gains by intercepting a weight that has nothing to convert.
+    for (PendingWeight& weight : weights_) {
+      if (weight.compute_dtype == weight.dtype) weight.compute_dtype.reset();
+    }
   }
 
   /// Fills in the report's map, sizes and counters.

@@ -61,11 +61,7 @@ class Loader {
   }
 
   [[nodiscard]] LoadReport load_and_dispatch() && {
-    Residency plan = plan_dispatch();
-    for (const int owner : tree_.owners()) {
-      if (plan.main.is_cpu()) intercept_halves(tree_[owner], options_, weights_[owner]);
-    }
-    return install(std::move(plan), /*dispatch=*/true);
+    return install(plan_dispatch(), /*dispatch=*/true);
   }
 
   [[nodiscard]] PlanPreview preview() && { return preview_of(tree_, plan_dispatch()); }

@@ -133,8 +133,7 @@ template <class Multiply>
     if (weight.readable.codec) return multiply_decoding(part, block, cut);
     Loan loan(block, 0, cut);
     const at::Tensor values = loan.values(block, loan.stored(block));
-    return weight.compute_dtype && values.is_cpu() ? matmul_by_halves(part, values)
-                                                   : part.matmul(values);
+    return weight.compute_dtype ? matmul_by_halves(part, values) : part.matmul(values);
   };
   if (!cut) return multiply(input, matrix);
   const std::int64_t bytes = weight.window_block() * dtype_byte_size(weight.readable.dtype);
@@ -142,9 +141,12 @@ template <class Multiply>
 }
 
 /// Whether the op is best left to run as it is, which gives the bits of an ordinary weight.
-[[nodiscard]] inline bool runs_whole(const at::Tensor& matrix, const at::Tensor& addend) {
+[[nodiscard]] inline bool runs_whole(const at::Tensor& input, const at::Tensor& matrix,
+                                     const at::Tensor& addend) {
   const Offloaded& weight = weight_of(matrix);
-  if (weight.compute_dtype || weight.readable.is_packed() || weight.shares ||
+  const bool has_own_product =
+      weight.compute_dtype && (weight.readable.codec || suits_halves(input, matrix));
+  if (has_own_product || weight.readable.is_packed() || weight.shares ||
       may_multiply_in_ram(weight))
     return false;
   std::int64_t streamed = 0;
@@ -179,13 +181,13 @@ template <class Multiply>
   const at::Tensor& weight = on_left ? left : right;
   const at::Tensor& other = on_left ? right : left;
   if (!is_placeholder(weight) || weight.dim() != 2 || weight.numel() == 0 || other.dim() == 0 ||
-      other.is_nested() || other._is_zerotensor() ||
-      (other.numel() > 0 && runs_whole(weight, addend))) {
+      other.is_nested() || other._is_zerotensor()) {
     return {};
   }
   // W × X is (Xᵀ × Wᵀ)ᵀ.
   const bool flips = on_left && other.dim() > 1;
   at::Tensor matrix = on_left ? weight.t() : weight;
+  if (other.numel() > 0 && runs_whole(other, matrix, addend)) return {};
   const at::ScalarType dtype = weight.scalar_type();
   if (other.scalar_type() != dtype || other.size(flips ? -2 : -1) != matrix.size(0) ||
       (addend.defined() && (addend.scalar_type() != dtype || addend.dim() > other.dim()))) {

@@ -17,8 +17,12 @@ namespace bigtorch::detail {
 [[nodiscard]] BIGTORCH_API at::Tensor multiply_halves(const at::Tensor& input,
                                                       const at::Tensor& matrix);
 
-/// `input.matmul(matrix)` for ordinary tensors of one dtype on the CPU. If multiply_halves serves
-/// them, the result is its own, and so is in fp32.
+/// Whether multiply_halves serves input × matrix, and is faster than LibTorch's product in the
+/// matrix's dtype. It reads no values.
+[[nodiscard]] BIGTORCH_API bool suits_halves(const at::Tensor& input, const at::Tensor& matrix);
+
+/// `input.matmul(matrix)` for ordinary tensors of one dtype. If it suits_halves, the result is in
+/// fp32.
 [[nodiscard]] BIGTORCH_API at::Tensor matmul_by_halves(const at::Tensor& input,
                                                        const at::Tensor& matrix);
 

@@ -38,7 +38,9 @@ struct PendingWeight {
   }
 
   /// Whether it needs decoding at each use, even when it is resident.
-  [[nodiscard]] bool is_encoded() const { return stored && (compute_dtype || stored->codec); }
+  [[nodiscard]] bool is_encoded() const {
+    return stored && (visible_dtype() != dtype || stored->codec);
+  }
 
   /// Whether this rank need keep only its share, since it can get the other rows again.
   [[nodiscard]] bool keeps_only_share() const { return shares && (in_file || is_quantized_here); }
