@@ -130,7 +130,7 @@ struct InputTile {
   std::int64_t first;
   std::int64_t rows;
   /// As [line, row, kLine].
-  const Input* values;
+  Input* values;
 };
 
 /// One thread's work on the panels of a weight.
@@ -159,7 +159,7 @@ class PanelProduct {
       for (std::int64_t column = 0; column < rows_.length; column += kChunk<Input>)
         add_chunk(first, count, column,
                   std::min<std::int64_t>(kChunk<Input>, rows_.length - column));
-      for (std::int64_t row = 0; row < count; ++row) take_sums(row, out + first + row);
+      take_sums(count, [&](std::int64_t row) { return out + first + row; });
     }
   }
 
@@ -177,20 +177,24 @@ class PanelProduct {
     const auto* data = reinterpret_cast<const Float*>(rows_.data);
     ahead_ = {rows_.data, 0};
     for (std::int64_t first = begin; first < begin + run; ++first) {
-      const auto index = [&](int row) { return std::min(first + row * run, end - 1); };
+      const auto index = [&](std::int64_t row) { return std::min(first + row * run, end - 1); };
       TileRows<Float> tile{};
       for (int row = 0; row < kTileRows; ++row) tile[row] = data + index(row) * rows_.length;
       kLoops[input_rows_ - 1](tile, inputs_[0].values, rows_.length / kLine, sums_.data(), ahead_);
-      for (int row = 0; row < kTileRows; ++row) take_sums(row, out + index(row));
+      take_sums(kTileRows, [&](std::int64_t row) { return out + index(row); });
     }
   }
 
-  /// Writes a row's result for each input, and leaves its sums at zero.
-  void take_sums(std::int64_t row, float* out) {
+  /// Writes the results of a panel's rows, and leaves their sums at zero. `place_of` gives where a
+  /// row's result for the first input goes.
+  template <class PlaceOf>
+  void take_sums(std::int64_t count, const PlaceOf& place_of) {
     for (std::int64_t i = 0; i < input_rows_; ++i) {
-      float* sums = sums_.data() + (i * kPanel + row) * kLanes;
-      out[i * rows_.count] = total(hn::Load(Floats(), sums));
-      hn::Store(hn::Zero(Floats()), Floats(), sums);
+      for (std::int64_t row = 0; row < count; ++row) {
+        float* sums = sums_.data() + (i * kPanel + row) * kLanes;
+        place_of(row)[i * rows_.count] = total(hn::Load(Floats(), sums));
+        hn::Store(hn::Zero(Floats()), Floats(), sums);
+      }
     }
   }
 
@@ -242,13 +246,17 @@ void multiply_panels(const FloatRows& rows, const float* input, std::int64_t inp
   for (std::int64_t tile = 0; tile < tiles; ++tile) {
     const std::int64_t first = input_rows * tile / tiles;
     const std::int64_t count = input_rows * (tile + 1) / tiles - first;
-    Input* to = values.data() + first * padded;
-    inputs.push_back({first, count, to});
-    for (std::int64_t at = 0; at < rows.length; at += kLine) {
-      for (std::int64_t i = first; i < first + count; ++i, to += kLine)
-        copy_line(input + i * rows.length + at, rows.length - at, rows.type, to);
-    }
+    inputs.push_back({first, count, values.data() + first * padded});
   }
+  parallel(tiles, 2, [&](std::int64_t begin, std::int64_t end) HWY_ATTR {
+    for (std::int64_t tile = begin; tile < end; ++tile) {
+      auto [first, count, to] = inputs[tile];
+      for (std::int64_t at = 0; at < rows.length; at += kLine) {
+        for (std::int64_t i = first; i < first + count; ++i, to += kLine)
+          copy_line(input + i * rows.length + at, rows.length - at, rows.type, to);
+      }
+    }
+  });
   parallel(rows.count, rows_for_thread(rows.length), [&](std::int64_t begin, std::int64_t end) {
     PanelProduct<Float, Input>(rows, inputs).multiply(begin, end, out);
   });

@@ -79,9 +79,11 @@ namespace bigtorch::detail {
     return weight;
   }
   PendingWeight weight = new_weight(tree, owner, *source, dtype, compute_dtype, options);
-  // Such a matrix has nothing to convert, but the CPU multiplies it faster if it is intercepted.
+  // Such a matrix, or stack of experts, has nothing to convert. But the CPU multiplies it faster if
+  // it is intercepted.
+  const bool is_matrices = node.sizes.size() == 2 || node.sizes.size() == 3;
   if ((dtype == at::kBFloat16 || dtype == at::kHalf) && dtype == options.compute_dtype &&
-      !weight.is_encoded() && node.is_parameter() && node.sizes.size() == 2 && node.bytes() > 0)
+      !weight.is_encoded() && node.is_parameter() && is_matrices && node.bytes() > 0)
     weight.compute_dtype = dtype;
   const auto& parts = weight.stored->parts;
   weight.mapped = options.mmap && node.tensor.is_contiguous() &&
