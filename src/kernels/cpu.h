@@ -47,7 +47,7 @@ void decode(const ScaledRows& rows, float* out, ParallelFor parallel);
                             float* out, ParallelFor parallel);
 
 /// Whether that product is faster on this CPU than LibTorch's, where the types match.
-[[nodiscard]] bool is_faster_on_halves(std::int64_t input_rows);
+[[nodiscard]] bool is_faster_on_halves(FloatType type, std::int64_t input_rows);
 
 /// Transposes a matrix of nibbles, given as `rows` × `columns` words whose nibbles are in AWQ's
 /// order: 0, 2, 4, 6, 1, 3, 5, 7. Those of the result are in order. `rows` is a multiple of 8.

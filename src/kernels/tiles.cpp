@@ -34,7 +34,7 @@ bool multiply_tiles(const FloatRows& /*rows*/, const float* /*input*/, std::int6
                     float* /*out*/, ParallelFor /*parallel*/) {
   return false;
 }
-bool beats_libtorch(std::int64_t /*input_rows*/) { return false; }
+bool beats_libtorch(FloatType /*type*/, std::int64_t /*input_rows*/) { return false; }
 #else
 constexpr int kMostLanes = 16;
 #include "kernels/vectors.inc"
@@ -52,8 +52,8 @@ namespace bigtorch::detail::kernels {
 HWY_EXPORT(multiply_tiles);
 HWY_EXPORT(beats_libtorch);
 
-bool is_faster_on_halves(std::int64_t input_rows) {
-  return HWY_DYNAMIC_DISPATCH(beats_libtorch)(input_rows);
+bool is_faster_on_halves(FloatType type, std::int64_t input_rows) {
+  return HWY_DYNAMIC_DISPATCH(beats_libtorch)(type, input_rows);
 }
 
 bool multiply(const FloatRows& rows, const float* input, std::int64_t input_rows, float* out,

@@ -262,9 +262,11 @@ void multiply_panels(const FloatRows& rows, const float* input, std::int64_t inp
   });
 }
 
-bool beats_libtorch(std::int64_t input_rows) {
+bool beats_libtorch(FloatType type, std::int64_t input_rows) {
+  // LibTorch rearranges the weight for the same instruction, which pays for many rows.
+  if (kHasPairs) return type == FloatType::kHalf || input_rows <= 64;
   // With AVX-512 or NEON, a CPU may have instructions that only LibTorch uses, such as AMX.
-  return input_rows <= 16 || kHasPairs || (kLanes < 16 && HWY_TARGET != HWY_NEON);
+  return input_rows <= 16 || (kLanes < 16 && HWY_TARGET != HWY_NEON);
 }
 
 bool multiply_tiles(const FloatRows& rows, const float* input, std::int64_t input_rows, float* out,
